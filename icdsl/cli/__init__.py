@@ -27,13 +27,18 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
+    "init": Command("starting", "init", "Write a commented, working spec to start from."),
     "plan": Command("planning", "plan", "Answer every question in a spec."),
     "check": Command("checking", "check", "Report every error in a spec and the files that it names."),
     "verify": Command("verifying", "verify", "Check and simulate a saved, perhaps edited, plan."),
     "compile": Command("compiling", "compile_spec", "Write a spec's graphs (GraphML) and MILPs (LP, MPS)."),
     "export": Command("exporting", "export", "Print a saved plan as another tool reads it."),
     "import": Command("importing", "import_files", "Print a topology file or an nccl-tests log as editable .icn."),
-    "calibrate": Command("calibrating", "calibrate", "Fit constants to nccl-tests logs or measured training runs."),
+    "calibrate": Command("calibrating", "calibrate", "Fit constants to nccl-tests logs or measured runs."),
+    "trust": Command("trusting", "trust", "Make keys, sign a domain's inventory, or resolve an identifier."),
+    "show": Command("showing", "show", "List the catalogue, or explain a declaration, kind, field or error code."),
+    "fmt": Command("formatting", "fmt", "Put specs in the one style."),
+    "lsp": Command("editing", "lsp", "Run the language server for an editor."),
 }
 
 

@@ -4,6 +4,7 @@ from icdsl.spec.allocate import Allocate, Quota
 from icdsl.spec.cluster import Cluster, Nics, Node, Nodes, Running, ScaleUp
 from icdsl.spec.device import Device, Peak
 from icdsl.spec.document import Spec
+from icdsl.spec.domain import Domain
 from icdsl.spec.job import Job, Parallel, Software, Tasks
 from icdsl.spec.layers import Layer
 from icdsl.spec.library import Library, Protocol
@@ -14,7 +15,9 @@ from icdsl.spec.place import Place
 from icdsl.spec.prices import Part, Prices, Speed
 from icdsl.spec.schema import Requirement
 from icdsl.spec.segment import Baseline, Reliability, Segment
+from icdsl.spec.serve import Serve
 from icdsl.spec.simulate import Collective, Fault, Flow, Simulate
+from icdsl.spec.study import Study
 from icdsl.spec.traffic import Traffic
 from icdsl.spec.transport import TrafficClass, Transport
 
@@ -25,6 +28,7 @@ __all__ = [
     "Collective",
     "Dcbx",
     "Device",
+    "Domain",
     "Ecn",
     "Fabric",
     "Fault",
@@ -50,10 +54,12 @@ __all__ = [
     "Running",
     "ScaleUp",
     "Segment",
+    "Serve",
     "Simulate",
     "Software",
     "Spec",
     "Speed",
+    "Study",
     "Switch",
     "Tasks",
     "Traffic",

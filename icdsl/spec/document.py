@@ -8,6 +8,7 @@ from icdsl.base.diagnostics import Diagnostic
 from icdsl.spec.allocate import Allocate
 from icdsl.spec.cluster import Cluster, Node
 from icdsl.spec.device import Device
+from icdsl.spec.domain import Domain
 from icdsl.spec.job import Job, Software
 from icdsl.spec.library import Library
 from icdsl.spec.model import Model
@@ -16,7 +17,9 @@ from icdsl.spec.place import Place
 from icdsl.spec.prices import Prices
 from icdsl.spec.schema import Block, Question
 from icdsl.spec.segment import Segment
+from icdsl.spec.serve import Serve
 from icdsl.spec.simulate import Simulate
+from icdsl.spec.study import Study
 from icdsl.spec.transport import Transport
 
 KINDS: Mapping[str, type[Block]] = {
@@ -28,13 +31,16 @@ KINDS: Mapping[str, type[Block]] = {
     "library": Library,
     "prices": Prices,
     "cluster": Cluster,
+    "domain": Domain,
     "model": Model,
     "software": Software,
     "job": Job,
     "segment": Segment,
     "place": Place,
     "allocate": Allocate,
+    "serve": Serve,
     "simulate": Simulate,
+    "study": Study,
 }
 
 

@@ -1,0 +1,1 @@
+"""How should these devices serve this model?"""

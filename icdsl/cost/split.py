@@ -7,7 +7,7 @@ from typing import Any, Generic, Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from icdsl.spec.job import ORDERS, RECOMPUTES, SHARDINGS
+from icdsl.spec.parallel import ORDERS, RECOMPUTES, SHARDINGS
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]

@@ -5,18 +5,20 @@ from icdsl.spec.cluster import Cluster, Nics, Node, Nodes, Running, ScaleUp
 from icdsl.spec.device import Device, Peak
 from icdsl.spec.document import Spec
 from icdsl.spec.domain import Domain
-from icdsl.spec.job import Job, Parallel, Software, Tasks
+from icdsl.spec.job import Job, Tasks
 from icdsl.spec.layers import Layer
 from icdsl.spec.library import Library, Protocol
 from icdsl.spec.lossless import Dcbx, Ecn
 from icdsl.spec.model import Latent, Model
 from icdsl.spec.network import Fabric, Link, Switch
+from icdsl.spec.parallel import Parallel
 from icdsl.spec.place import Place
 from icdsl.spec.prices import Part, Prices, Speed
 from icdsl.spec.schema import Requirement
 from icdsl.spec.segment import Baseline, Reliability, Segment
 from icdsl.spec.serve import Serve
 from icdsl.spec.simulate import Collective, Fault, Flow, Simulate
+from icdsl.spec.software import Software
 from icdsl.spec.study import Study
 from icdsl.spec.traffic import Traffic
 from icdsl.spec.transport import TrafficClass, Transport

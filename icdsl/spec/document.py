@@ -9,7 +9,7 @@ from icdsl.spec.allocate import Allocate
 from icdsl.spec.cluster import Cluster, Node
 from icdsl.spec.device import Device
 from icdsl.spec.domain import Domain
-from icdsl.spec.job import Job, Software
+from icdsl.spec.job import Job
 from icdsl.spec.library import Library
 from icdsl.spec.model import Model
 from icdsl.spec.network import Fabric, Switch
@@ -19,6 +19,7 @@ from icdsl.spec.schema import Block, Question
 from icdsl.spec.segment import Segment
 from icdsl.spec.serve import Serve
 from icdsl.spec.simulate import Simulate
+from icdsl.spec.software import Software
 from icdsl.spec.study import Study
 from icdsl.spec.transport import Transport
 

@@ -9,9 +9,10 @@ from typing import ClassVar
 from icdsl.base.diagnostics import Diagnostic
 from icdsl.base.units import BANDWIDTH, BYTES, ENERGY, MONEY, SHARE, TIME
 from icdsl.spec.cluster import Cluster
-from icdsl.spec.job import Job, Parallel
+from icdsl.spec.job import Job
 from icdsl.spec.model import Model
 from icdsl.spec.network import NETWORK_METRICS
+from icdsl.spec.parallel import Parallel
 from icdsl.spec.schema import Block, Metric, Question, setting
 
 

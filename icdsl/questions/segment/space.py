@@ -9,7 +9,7 @@ from typing import Any
 
 from icdsl.readers.transformer import Transformer
 from icdsl.spec import Parallel, Software
-from icdsl.spec.job import ORDERS, RECOMPUTES, SHARDINGS
+from icdsl.spec.parallel import ORDERS, RECOMPUTES, SHARDINGS
 
 Cuts = str | tuple[int, ...]
 

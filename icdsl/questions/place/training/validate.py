@@ -11,7 +11,7 @@ from icdsl.questions.trainer import software_of, validate_devices, validate_job
 from icdsl.readers.loads import Loads, loads_of, model_layers
 from icdsl.readers.transformer import Transformer, read_model
 from icdsl.spec import Job, Parallel, Place
-from icdsl.spec.job import ORDERS
+from icdsl.spec.parallel import ORDERS
 
 #: Devices of one expert group, and layers times devices times experts. Each of the latter is a decision.
 MOST_DEVICES, MOST_DECISIONS = 128, 2**21

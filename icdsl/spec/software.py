@@ -1,0 +1,48 @@
+"""The software that runs a model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from icdsl.base.units import BYTES, FLOP_RATE, SHARE, TIME
+from icdsl.spec.parallel import Parallel
+from icdsl.spec.schema import Block, setting
+
+
+def _share(help: str, default: float) -> Any:
+    return setting(help, SHARE, default=default, minimum=None if default else 0, maximum=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Software(Block):
+    """A training stack: its kernels, what it overlaps, and what it runs. Start from one in the catalogue."""
+
+    flash_attention: bool = setting("Whether attention is fused and causal, and stores no scores.", default=True)
+    dropout: bool = setting("Whether it applies dropout, and stores the masks.", default=False)
+    matmul_efficiency: float = _share("Its matrix products' rate over the device's sustained rate.", 1.0)
+    fp8_efficiency: float = _share("What is left of that share in FP8.", 1.0)
+    cast_passes: float = setting("Times that FP8 reads or writes an activation to scale it.", default=0, minimum=0)
+    attention_efficiency: float = _share("Fused attention's rate over the device's sustained rate.", 1.0)
+    attention_backward: float = setting("Time of fused attention's backward pass over its forward pass.", default=2.5)
+    attention_feed: float | None = setting(
+        "The rate that a multiprocessor's own memory can feed, if fused attention waits for it.", FLOP_RATE
+    )
+    elementwise_passes: float = setting("Memory traffic of norms and activations, over the least possible.", default=1)
+    routing_passes: float = setting("Times that a token is copied on its way to and from an expert.", default=2)
+    kernel_overhead: float = setting("Fixed time of each kernel.", TIME, default=0, minimum=0)
+    tensor_overlap: float = _share("Part of sequence-parallel traffic in a scale-up domain that can hide.", 0)
+    latent_overlap: bool = setting("Whether it still hides in a model with latent attention.", default=True)
+    context_overlap: float = _share("Part of context-parallel traffic that can hide, in layers with no window.", 0)
+    expert_overlap: float = _share("Part of the traffic to and from experts that can hide.", 0)
+    data_overlap: float = _share("Part of the replicas' gradient and weight traffic that can hide.", 0)
+    pipeline_overlap: bool = setting("Whether an interleaved stage computes while it sends.", default=False)
+    scatter_gather: bool = setting("Whether a tensor group divides what it sends to the next stage.", default=False)
+    gradient_bytes: float = setting(
+        "All copies of a parameter's gradient.", BYTES, unit_optional=True, default=4, maximum=8
+    )
+    fp16_gradient_bytes: float | None = setting(
+        "The same in FP16, if it differs.", BYTES, unit_optional=True, maximum=8
+    )
+    activation_factor: float = setting("Memory that activations take, over their own size.", default=1, minimum=1)
+    logit_copies: float = setting("Memory that the loss takes, over that of 16-bit logits.", default=3, minimum=1)
+    workspace: float = setting("Memory that the runtime takes on a device.", BYTES, default=0, minimum=0)
+    parallel: Parallel | None = setting("The candidates for each decision that a job leaves open.")

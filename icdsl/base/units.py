@@ -37,6 +37,8 @@ MONEY = Dimension(usd=1)
 MONEY_RATE = Dimension(usd=1, second=-1)
 LENGTH = Dimension(metre=1)
 FLOPS = Dimension(flop=1)
+#: 1 USD/h in SI units.
+HOURLY = 1 / 3600
 
 _SCALES: dict[Dimension, tuple[tuple[str, float], ...]] = {
     SHARE: (("%", 0.01),),
@@ -47,7 +49,7 @@ _SCALES: dict[Dimension, tuple[tuple[str, float], ...]] = {
     POWER: (("W", 1), ("kW", 1e3), ("MW", 1e6)),
     ENERGY: (("Wh", 3600), ("kWh", 3.6e6), ("MWh", 3.6e9)),
     MONEY: (("USD", 1),),
-    MONEY_RATE: (("USD/h", 1 / 3600),),
+    MONEY_RATE: (("USD/h", HOURLY),),
     LENGTH: (("m", 1),),
     MONEY.times(ENERGY, -1): (("USD/kWh", 1 / 3.6e6),),
     MONEY.times(LENGTH, -1): (("USD/m", 1),),

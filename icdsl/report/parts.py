@@ -72,7 +72,9 @@ def metric_of(answer: Answer, key: str) -> Metric:
 def readings(answer: Answer, keys: Iterable[str]) -> list[Reading]:
     """Those of these metrics that the answer has."""
     found = ((key, answer.metrics[key], metric_of(answer, key)) for key in keys if key in answer.metrics)
-    return [Reading(key, value, figure(value, metric.dimension), metric.help) for key, value, metric in found]
+    return [
+        Reading(key, value, figure(value * metric.unit, metric.dimension), metric.help) for key, value, metric in found
+    ]
 
 
 def figure(value: float | None, dimension: Dimension = NUMBER) -> str:

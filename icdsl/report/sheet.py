@@ -110,4 +110,5 @@ def _findings(answer: Answer) -> Iterator[Finding]:
 
 
 def _shown(answer: Answer, key: str, value: float) -> str:
-    return figure(value, metric_of(answer, key).dimension)
+    metric = metric_of(answer, key)
+    return figure(value * metric.unit, metric.dimension)

@@ -8,7 +8,7 @@ from typing import Any
 
 from icdsl.base import hostlist
 from icdsl.base.diagnostics import Diagnostic, suggest
-from icdsl.base.units import BANDWIDTH, BYTES, SHARE, TIME
+from icdsl.base.units import BANDWIDTH, BYTES, POWER, SHARE, TIME
 from icdsl.spec.device import Device
 from icdsl.spec.network import Fabric
 from icdsl.spec.schema import Block, setting
@@ -50,6 +50,7 @@ class Node(Block):
     memory: float | None = setting("Host memory.", BYTES)
     scale_up: ScaleUp | None = setting("Links between its devices.")
     nics: Nics | None = setting("Its network adapters.")
+    host_power: float | None = setting("Draw under load, beside that of its devices and NICs.", POWER, minimum=0)
 
     @property
     def device_count(self) -> int:

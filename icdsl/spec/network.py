@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from icdsl.base.diagnostics import Diagnostic
-from icdsl.base.units import BANDWIDTH, BYTES, LENGTH, MONEY, POWER, TIME
+from icdsl.base.units import BANDWIDTH, BYTES, ENERGY, HOURLY, LENGTH, MONEY, MONEY_RATE, POWER, TIME
 from icdsl.spec.lossless import LOSSLESS_METRICS
 from icdsl.spec.prices import Prices
 from icdsl.spec.schema import Block, Metric, setting
@@ -15,6 +15,20 @@ NETWORK_METRICS: dict[str, Metric] = {
     "network_cost": Metric("Cost of buying the fabric's switches, NICs, cables and optics.", MONEY),
     "network_power": Metric("What those parts draw.", POWER),
     **LOSSLESS_METRICS,
+}
+#: What a question on one cluster reports of all of it, if the devices have a `price` and a `power`.
+CLUSTER_METRICS: dict[str, Metric] = {
+    "cluster_cost": Metric("USD an hour for the whole cluster: its devices and its network.", MONEY_RATE, HOURLY),
+    "cluster_power": Metric("What the whole cluster draws under load: devices, hosts and network.", POWER),
+}
+#: The same, for each step, and for each million tokens.
+STEP_METRICS: dict[str, Metric] = {
+    "cluster_cost_per_step": Metric("What the whole cluster costs during one step.", MONEY),
+    "cluster_energy_per_step": Metric("What it draws during one step.", ENERGY),
+}
+TOKEN_METRICS: dict[str, Metric] = {
+    "cluster_cost_per_million_tokens": Metric("What the whole cluster costs for each million tokens.", MONEY),
+    "cluster_energy_per_million_tokens": Metric("What it draws for each million tokens.", ENERGY),
 }
 
 MOST_PORTS = 2**20

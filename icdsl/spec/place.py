@@ -11,7 +11,7 @@ from icdsl.base.units import BYTES, SHARE, TIME
 from icdsl.spec.cluster import Cluster
 from icdsl.spec.job import Job
 from icdsl.spec.model import Model
-from icdsl.spec.network import NETWORK_METRICS
+from icdsl.spec.network import CLUSTER_METRICS, NETWORK_METRICS
 from icdsl.spec.schema import Metric, Question, setting
 
 MOST_DEVICES = 4096
@@ -41,6 +41,7 @@ class Place(Question):
         "peak_memory": Metric("On a cluster: memory of the fullest device; in serving, that of its experts.", BYTES),
         "speedup": Metric("With a `job`: the time with no copies over the plan's, on iterations that it had not seen."),
         "exposed_time": Metric("With a `job`: the time in which a layer waits for copies and gradients.", TIME),
+        **CLUSTER_METRICS,
         **NETWORK_METRICS,
     }
 

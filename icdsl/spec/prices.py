@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from icdsl.base.diagnostics import Diagnostic
-from icdsl.base.units import BANDWIDTH, LENGTH, MONEY, POWER
+from icdsl.base.units import BANDWIDTH, ENERGY, LENGTH, MONEY, POWER, TIME
 from icdsl.spec.schema import Block, setting
+
+ENERGY_PRICE = MONEY.times(ENERGY, -1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +38,8 @@ class Prices(Block):
 
     fibre: float = setting("Cost of optical cable.", MONEY.times(LENGTH, -1), required=True, minimum=0)
     speeds: tuple[Speed, ...] = setting("The parts of one speed.", labelled=True, required=True, keyword="speed")
+    lifetime: float | None = setting("Time over which buying the parts is spread; by default the catalogue's.", TIME)
+    electricity: float | None = setting("Price of what they draw; by default the catalogue's.", ENERGY_PRICE, minimum=0)
 
     def conflicts(self) -> Iterator[Diagnostic]:
         counts = Counter(speed.bandwidth for speed in self.speeds)

@@ -90,6 +90,8 @@ class Metric:
 
     help: str
     dimension: Dimension = NUMBER
+    #: What 1 in an answer is in SI units, for the few figures that answers give in another unit.
+    unit: float = 1
 
 
 @dataclass(frozen=True, kw_only=True)

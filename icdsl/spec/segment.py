@@ -11,7 +11,7 @@ from icdsl.base.units import BANDWIDTH, BYTES, ENERGY, MONEY, SHARE, TIME
 from icdsl.spec.cluster import Cluster
 from icdsl.spec.job import Job
 from icdsl.spec.model import Model
-from icdsl.spec.network import NETWORK_METRICS
+from icdsl.spec.network import CLUSTER_METRICS, NETWORK_METRICS, STEP_METRICS, TOKEN_METRICS
 from icdsl.spec.parallel import Parallel
 from icdsl.spec.schema import Block, Metric, Question, setting
 
@@ -51,6 +51,9 @@ class Segment(Question):
         "training_time": Metric("With the job's `tokens`: time to train on them all.", TIME),
         "training_cost": Metric("With `tokens` and the device's `price`: cost of the devices in use.", MONEY),
         "training_energy": Metric("With `tokens` and the device's `power`: energy of the devices in use.", ENERGY),
+        **CLUSTER_METRICS,
+        **STEP_METRICS,
+        **TOKEN_METRICS,
         **NETWORK_METRICS,
     }
 

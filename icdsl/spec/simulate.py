@@ -11,7 +11,7 @@ from icdsl.base import hostlist
 from icdsl.base.diagnostics import Diagnostic, suggest
 from icdsl.base.units import BANDWIDTH, BYTES, SHARE, TIME
 from icdsl.spec.cluster import MOST_DEVICES, Cluster
-from icdsl.spec.network import NETWORK_METRICS
+from icdsl.spec.network import CLUSTER_METRICS, NETWORK_METRICS
 from icdsl.spec.schema import Block, Metric, Question, setting
 from icdsl.spec.segment import Segment
 
@@ -133,6 +133,7 @@ class Simulate(Question):
         "worst_time": Metric("The same with the worst seed, or after the worst failure that was ranked.", TIME),
         "step_time": Metric("With `plan`: when its step ends.", TIME),
         "bus_bandwidth": Metric("As nccl-tests reports it; of several collectives, the lowest.", BANDWIDTH),
+        **CLUSTER_METRICS,
         **NETWORK_METRICS,
     }
 

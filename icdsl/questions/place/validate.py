@@ -6,7 +6,7 @@ from icdsl.base.diagnostics import Diagnostic, SpecError
 from icdsl.questions.cluster import validate_network
 from icdsl.questions.place.serving.problem import knows_nodes, problem_of
 from icdsl.spec import Place
-from icdsl.spec.network import NETWORK_METRICS
+from icdsl.spec.network import CLUSTER_METRICS, NETWORK_METRICS
 
 
 def validate(question: Place) -> Iterator[Diagnostic]:
@@ -29,7 +29,7 @@ def _requirements(question: Place) -> Iterator[Diagnostic]:
     if not question.previous:
         needs |= dict.fromkeys(("moved", "move_time"), "previous")
     if not question.on:
-        needs |= dict.fromkeys(("layer_time", "move_time", "peak_memory", *NETWORK_METRICS), "on")
+        needs |= dict.fromkeys(("layer_time", "move_time", "peak_memory", *CLUSTER_METRICS, *NETWORK_METRICS), "on")
     if not knows_nodes(question):
         needs |= dict.fromkeys(("imbalance_even", "imbalance_nearest"), "devices_per_node")
     for requirement in question.requirements:

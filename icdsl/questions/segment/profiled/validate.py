@@ -7,10 +7,11 @@ from icdsl.base.diagnostics import Diagnostic, SpecError
 from icdsl.questions.cluster import no_devices, validate_network
 from icdsl.readers.profile import Profile, read_profile
 from icdsl.spec import Cluster, Device, Node, Segment
-from icdsl.spec.network import NETWORK_METRICS
+from icdsl.spec.network import CLUSTER_METRICS, NETWORK_METRICS, STEP_METRICS
 from icdsl.spec.schema import fields_of
 
 _FIELDS = ("model", "on", "contiguous", "memory_reserve", "requirements")
+_ON_CLUSTER = (*CLUSTER_METRICS, *STEP_METRICS, *NETWORK_METRICS)
 _METRICS = ("step_time", "peak_memory")
 
 
@@ -49,10 +50,10 @@ def _unused(question: Segment) -> Iterator[Diagnostic]:
             yield question.diagnostic(name, "unused-field", message, "leave it out")
     for requirement in question.requirements:
         metric = requirement.metric
-        if metric in NETWORK_METRICS and not question.on:
+        if metric in _ON_CLUSTER and not question.on:
             message = f"there is no {metric} without `on`"
             yield requirement.diagnostic("metric", "missing-field", message, "add `on` to the question")
-        elif metric not in (*_METRICS, *NETWORK_METRICS):
+        elif metric not in (*_METRICS, *_ON_CLUSTER):
             remedy = f"it has {' and '.join(_METRICS)} and, with `on`, the network's metrics"
             yield requirement.diagnostic("metric", "unknown-metric", f"a profiled graph has no {metric}", remedy)
 

@@ -18,6 +18,8 @@ Amount = Floats | Ints | float
 TILE = 128
 #: Matrix units take inner dimensions in multiples of this many 16-bit values.
 ALIGNMENT = 8
+#: What the kernels' times need of a device, beside the figures on its data sheet.
+KERNEL_FIELDS = ("matmul_efficiency", "memory_efficiency", "multiprocessors")
 
 
 @dataclass(frozen=True)

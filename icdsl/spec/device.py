@@ -14,6 +14,8 @@ class Peak(Block):
     fp16: float | None = setting("FP16 matrix rate.", FLOP_RATE)
     fp8: float | None = setting("FP8 matrix rate.", FLOP_RATE)
     fp32: float | None = setting("FP32 rate.", FLOP_RATE)
+    int8: float | None = setting("INT8 matrix rate, for serving.", FLOP_RATE)
+    fp4: float | None = setting("FP4 matrix rate, for serving.", FLOP_RATE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,4 +32,7 @@ class Device(Block):
         "Share of peak that the largest matrix products sustain.", SHARE, maximum=1
     )
     memory_efficiency: float | None = setting("Share of `memory_bandwidth` that kernels reach.", SHARE, maximum=1)
+    read_efficiency: float | None = setting(
+        "Share of it that serving reaches as it reads weights and cache; by default the same.", SHARE, maximum=1
+    )
     multiprocessors: int | None = setting("Tiles of a matrix product that it computes at once.")

@@ -1,20 +1,49 @@
 """The software that runs a model."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from icdsl.base.diagnostics import Diagnostic
 from icdsl.base.units import BYTES, FLOP_RATE, SHARE, TIME
 from icdsl.spec.parallel import Parallel
-from icdsl.spec.schema import Block, setting
+from icdsl.spec.schema import Block, fields_of, setting
+
+#: The fields that a serving engine shares with a training stack.
+_SERVING_FIELDS = (
+    "serving",
+    "matmul_efficiency",
+    "fp8_efficiency",
+    "attention_efficiency",
+    "elementwise_passes",
+    "routing_passes",
+    "kernel_overhead",
+    "workspace",
+)
 
 
 def _share(help: str, default: float) -> Any:
     return setting(help, SHARE, default=default, minimum=None if default else 0, maximum=1)
 
 
+def _time(help: str) -> Any:
+    return setting(help, TIME, default=0, minimum=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Serving(Block):
+    """How an engine batches requests, and what its host adds to the kernels' time."""
+
+    batch_tokens: int = setting("The most tokens in one step. A longer prompt runs in chunks.", default=8192)
+    memory_share: float = _share("Part of a device's memory for weights, workspace and cache.", 0.9)
+    step_overhead: float = _time("Fixed time of each step.")
+    token_overhead: float = _time("Time to sample and deliver each token.")
+    request_overhead: float = _time("Time to receive a request and begin its reply.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Software(Block):
-    """A training stack: its kernels, what it overlaps, and what it runs. Start from one in the catalogue."""
+    """A training stack or, with `serving`, an inference engine. Start from one in the catalogue."""
 
     flash_attention: bool = setting("Whether attention is fused and causal, and stores no scores.", default=True)
     dropout: bool = setting("Whether it applies dropout, and stores the masks.", default=False)
@@ -46,3 +75,10 @@ class Software(Block):
     logit_copies: float = setting("Memory that the loss takes, over that of 16-bit logits.", default=3, minimum=1)
     workspace: float = setting("Memory that the runtime takes on a device.", BYTES, default=0, minimum=0)
     parallel: Parallel | None = setting("The candidates for each decision that a job leaves open.")
+    serving: Serving | None = setting("What makes it an inference engine, for `serve` and not for a job.")
+
+    def conflicts(self) -> Iterator[Diagnostic]:
+        for name, field in fields_of(Software).items():
+            if self.serving and name not in _SERVING_FIELDS and getattr(self, name) != field.default:
+                message = f"`{name}` describes training, and this software is a serving engine"
+                yield self.diagnostic(name, "unused-field", message, "leave it out")

@@ -1,0 +1,147 @@
+"""What every cost of serving depends on, beside the split and the concurrency."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from icdsl.base.diagnostics import Diagnostic
+from icdsl.cost.kernels import KERNEL_FIELDS, Kernels
+from icdsl.cost.split import Ints
+from icdsl.graphs.model import Operator, operators
+from icdsl.lang import catalogue
+from icdsl.readers.transformer import Transformer
+from icdsl.spec import Device, Software
+from icdsl.spec.schema import Block
+from icdsl.spec.software import Serving
+
+#: Bytes of one value with its share of the scales: INT4 has a 16-bit scale and a 4-bit zero for 128 values, and FP4
+#: an 8-bit scale for 16.
+WIDTHS: Mapping[str, float] = {"bf16": 2, "fp16": 2, "fp8": 1, "int8": 1, "int4": 0.5 + 2.5 / 128, "fp4": 0.5 + 1 / 16}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A replica has `tensor` x `pipeline` devices. Experts lie in `expert` groups, each divided over the rest."""
+
+    tensor: int = 1
+    pipeline: int = 1
+    expert: int = 1
+
+    @property
+    def devices(self) -> int:
+        return self.tensor * self.pipeline
+
+
+@dataclass(frozen=True, kw_only=True)
+class Service:
+    """A model and its requests, on one type of device under one engine."""
+
+    model: Transformer
+    device: Device
+    software: Software
+    precision: str
+    cache_precision: str
+    #: Mean tokens of a request.
+    prompt: float
+    output: float
+    #: By expert degree, the busiest device's load over the mean. Where it is not given, experts are equally popular.
+    imbalance: Mapping[int, float] = field(default_factory=dict)
+
+    @property
+    def engine(self) -> Serving:
+        assert self.software.serving
+        return self.software.serving
+
+    @cached_property
+    def kernels(self) -> Kernels:
+        """Its `fp8_rate` is that of the weights' own precision, if the device computes in one below 16 bits."""
+        device = replace(self.device, **_stand_ins(self.device))
+        assert device.peak and device.memory_bandwidth and device.multiprocessors
+        assert device.matmul_efficiency and device.memory_efficiency
+        peak, share = device.peak, device.matmul_efficiency
+        native = getattr(peak, self.precision, None)
+        wide = native if WIDTHS[self.precision] == 2 else peak.bf16 or peak.fp16
+        narrow = share * self.software.fp8_efficiency * native if native and WIDTHS[self.precision] < 2 else None
+        assert wide
+        bandwidth = device.memory_efficiency * device.memory_bandwidth
+        return Kernels(
+            self.software, share * wide, narrow, peak.fp32 or share * wide, bandwidth, device.multiprocessors
+        )
+
+    @cached_property
+    def read_bandwidth(self) -> float:
+        """Of the long reads of weights and cache."""
+        share, peak = self.device.read_efficiency, self.device.memory_bandwidth
+        return share * peak if share and peak else self.kernels.bandwidth
+
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        name, absent = self.device.name, ", ".join(f"`{each}`" for each in _stand_ins(self.device))
+        found = [f"`{name}` gives no {absent}: an H100's stand in"] * bool(absent)
+        if WIDTHS[self.precision] < 2 and not self.kernels.fp8_rate:
+            found.append(f"`{name}` has no {self.precision} rate: weights are stored so, and multiplied in 16 bits")
+        return tuple(found)
+
+
+def stage_layers(layers: int, pipeline: int) -> tuple[int, ...]:
+    """Layers on each stage. As in vLLM, those left over go to the stages just before the last, which has the head."""
+    each, rest = divmod(layers, pipeline)
+    return tuple(each + (pipeline - 1 - rest <= stage < pipeline - 1) for stage in range(pipeline))
+
+
+@cache
+def stages(model: Transformer, pipeline: int) -> tuple[tuple[Operator, ...], Ints]:
+    """The model's distinct operators, and [stage, operator] how many of each a stage runs."""
+    chain = list(operators(model).values())
+    ends = [1 + 2 * layers for layers in accumulate(stage_layers(model.layers, pipeline))]
+    held = [Counter(chain[start:end]) for start, end in pairwise([0, *ends[:-1], len(chain)])]
+    distinct = tuple(dict.fromkeys(chain))
+    return distinct, np.array([[stage[operator] for operator in distinct] for stage in held], np.int64)
+
+
+def objection(model: Transformer, layout: Layout) -> tuple[str, str] | None:
+    """The decision that an engine would refuse, and why, as words that follow its value."""
+    tensor, expert = layout.tensor, layout.expert
+    if model.heads % tensor:
+        return "tensor", f"does not divide the model's {model.heads} heads"
+    if model.kv_heads % tensor and tensor % model.kv_heads:
+        return "tensor", f"neither divides the model's {model.kv_heads} `kv_heads` nor is a multiple of them"
+    if layout.pipeline > model.layers:
+        return "pipeline", f"is more than the model's {model.layers} layers"
+    if expert > 1 and not model.experts:
+        return "expert", "needs a model with experts"
+    if model.experts % expert:
+        return "expert", f"does not divide the model's {model.experts} experts"
+    if tensor % expert:
+        return "expert", f"does not divide `tensor = {tensor}`"
+    return None
+
+
+def validate_engine(owner: Block, software: Software) -> Iterator[Diagnostic]:
+    """`owner` is the block whose `software` this is."""
+    if not software.serving:
+        message = f"`{software.name or 'software'}` is a training stack, and cannot serve"
+        yield owner.diagnostic(
+            "software", "wrong-software", message, "use or extend std.vllm, std.sglang or std.trtllm"
+        )
+
+
+def validate_device(owner: Block, device: Device, precision: str) -> Iterator[Diagnostic]:
+    """`owner` is the block whose `precision` this is."""
+    fields = ("memory", "memory_bandwidth", "peak")
+    if absent := " and ".join(f"`{name}`" for name in fields if getattr(device, name) is None):
+        yield device.diagnostic(None, "missing-field", f"a device that serves needs {absent}", f"add {absent}")
+        return
+    has = [name for name in ("bf16", "fp16") if getattr(device.peak, name)]
+    if not has or (WIDTHS[precision] == 2 and precision not in has):
+        message = f"`{device.name}` has no {precision if has else '16-bit'} rate"
+        remedy = f'use "{has[0]}", or add it to its `peak`' if has else "add `bf16` or `fp16` to its `peak`"
+        yield owner.diagnostic("precision", "unsupported-precision", message, remedy)
+
+
+def _stand_ins(device: Device) -> dict[str, object]:
+    return {name: getattr(catalogue("h100"), name) for name in KERNEL_FIELDS if getattr(device, name) is None}

@@ -2,12 +2,15 @@
 
 import reprlib
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
+from datetime import datetime
 from numbers import Real
 from typing import Protocol, runtime_checkable
 
 from icdsl.base.budget import Budget
 from icdsl.base.diagnostics import Diagnostic, SpecError, suggest
 from icdsl.questions.options import Options
+from icdsl.trust import clock
 
 Progress = Callable[[str], object]
 
@@ -20,6 +23,7 @@ class Event(Protocol):
 
 
 Cancel = Callable[[], object] | Event
+Moment = datetime | str
 
 
 def require(holds: object, name: str, wanted: str, value: object, remedy: str | None = None) -> None:
@@ -28,14 +32,23 @@ def require(holds: object, name: str, wanted: str, value: object, remedy: str | 
         raise SpecError(Diagnostic("bad-argument", f"`{name}` takes {wanted}, not {reprlib.repr(value)}", help=remedy))
 
 
-def options_of(solver: str, exact: bool) -> Options:
+def moment_of(at: Moment | None) -> datetime:
+    """The present, unless `at` is given."""
+    with suppress(ValueError):
+        if isinstance(at, Moment):
+            return clock.moment(at)
+    require(at is None, "at", f'a datetime, or a time such as "{clock.EXAMPLE}"', at)
+    return clock.now()
+
+
+def options_of(solver: str, exact: bool, at: Moment | None = None) -> Options:
     require(isinstance(solver, str), "solver", "the name of a solver", solver)
     require(exact in (True, False), "exact", "True or False", exact)
     if solver == Options.solver:
-        return Options(solver, bool(exact))
+        return Options(solver, bool(exact), moment_of(at))
     from icdsl.milp import find_solver
 
-    return Options(find_solver(solver).name, bool(exact))
+    return Options(find_solver(solver).name, bool(exact), moment_of(at))
 
 
 def budgets(time_limit: float, gap: float, progress: Progress | None, cancel: Cancel | None) -> Callable[[str], Budget]:

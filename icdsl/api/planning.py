@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from icdsl import questions
 from icdsl.answer import Answer, Finding, Result
-from icdsl.api.arguments import Cancel, Progress, budgets, chosen, options_of, require
+from icdsl.api.arguments import Cancel, Moment, Progress, budgets, chosen, moment_of, options_of, require
 from icdsl.api.specs import validated
 from icdsl.base.budget import DEFAULT_GAP, DEFAULT_TIME_LIMIT, Budget
 from icdsl.base.diagnostics import SpecError
@@ -30,14 +30,16 @@ def plan(
     only: str | Iterable[str] | None = None,
     progress: Progress | None = None,
     cancel: Cancel | None = None,
+    at: Moment | None = None,
 ) -> Result:
     """Answer each question, or those that `only` names. One with no plan gets an answer that says why.
 
     Each search stops within `gap` of its bound, after `time_limit` seconds, or when `cancel` is true or set; its best
     plan is then checked and simulated, flow by flow if `exact`. `progress` is called with one line of text at a time.
+    Signed inventories must be valid `at` that time, by default the start of the run.
     """
-    start, options = budgets(time_limit, gap, progress, cancel), options_of(solver, exact)
-    began, spec = time.monotonic(), validated(spec)
+    start, options = budgets(time_limit, gap, progress, cancel), options_of(solver, exact, at)
+    began, spec = time.monotonic(), validated(spec, options.at)
     asked, answers = spec.questions, dict[str, Answer]()
     for name in chosen(asked, only, "question", "the spec"):
         budget = start(name)
@@ -48,19 +50,21 @@ def plan(
     return Result(answers, spec.warnings)
 
 
-def formulate(spec: Spec | Question, name: str) -> "Formulation":
+def formulate(spec: Spec | Question, name: str, *, at: Moment | None = None) -> "Formulation":
     """The MILP of the question `name`, with its named decisions and its graphs.
 
     Raises `SpecError` if the question is no optimizer, has no feasible candidate, or is past the limit of size.
+    Signed inventories are verified here, `at` that time or now, and `solve` does not read them again.
     """
     require(isinstance(name, str), "name", "the name of a question", name)
-    spec = validated(spec)
+    moment = moment_of(at)
+    spec = validated(spec, moment)
     chosen(spec.questions, name, "question", "the spec")
     question = spec.questions[name]
     if not questions.optimizes(question):
         message = f"`{name}` is a `{kind_of(question)}` question, which has no MILP"
         raise SpecError(question.diagnostic(None, "no-milp", message, "`icdsl.plan` answers it"))
-    return replace(questions.formulate(question, Budget()), params=dict(spec.params))
+    return replace(questions.formulate(question, Budget(), moment), params=dict(spec.params))
 
 
 def solve(

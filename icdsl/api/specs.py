@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 from icdsl import lang, questions
@@ -18,6 +19,7 @@ def load(path: str | os.PathLike[str], params: Mapping[str, Any] | None = None) 
     """The spec in a file. Raises `SpecError` with every error in it and in the files that it names.
 
     In `params` a number is in SI units, and a string is an expression such as "400 Gb/s" unless the param is a string.
+    No clock is read: the dates of a signed inventory are judged when a question is asked.
     """
     require(isinstance(path, str | os.PathLike), "path", "a path", path)
     require("\n" not in str(path), "path", "a path", path, "`icdsl.loads` reads text")
@@ -45,8 +47,11 @@ def catalogue(name: str) -> Any:
     return lang.catalogue(name)
 
 
-def validated(spec: Spec | Question) -> Spec:
-    """The spec with each declaration named by its key, once it has passed the checks that `load` makes."""
+def validated(spec: Spec | Question, at: datetime) -> Spec:
+    """The spec with each declaration named by its key, once it has passed the checks that `load` makes.
+
+    Its signed inventories must also be valid `at` that moment.
+    """
     if isinstance(spec, Question):
         spec = Spec({spec.name or kind_of(spec): spec})
     require(isinstance(spec, Spec), "spec", "a Spec", spec, "use `icdsl.load`, `icdsl.loads` or `icdsl.Spec({...})`")
@@ -55,17 +60,17 @@ def validated(spec: Spec | Question) -> Spec:
     for name, block in spec.declarations.items():
         require(isinstance(block, tuple(KINDS.values())), name, f"one of the kinds {', '.join(KINDS)}", block)
     named = {name: replace(block, name=name) for name, block in spec.declarations.items()}
-    found = [*spec.warnings, *(mistake for block in named.values() for mistake in _mistakes(block))]
+    found = [*spec.warnings, *(mistake for block in named.values() for mistake in _mistakes(block, at))]
     # What several declarations share is said once, though each has its own path to it.
     distinct = {(each.span or each.path, each.code, each.message): each for each in found}
     return replace(spec, declarations=named, warnings=raise_errors(distinct.values()))
 
 
-def _mistakes(block: Block) -> Iterator[Diagnostic]:
+def _mistakes(block: Block, at: datetime) -> Iterator[Diagnostic]:
     yield from (found := validate(block))
     if all(each.severity != "error" for each in found):
         try:
-            yield from questions.validate(block)
+            yield from questions.validate(block, at)
         except SpecError as error:
             yield from error.diagnostics
 

@@ -10,12 +10,13 @@ from typing import Any
 
 from icdsl import lang, questions
 from icdsl.answer import Answer, Finding, Result, saved_answers
-from icdsl.api.arguments import Progress, budgets, chosen, options_of, require, unknown
+from icdsl.api.arguments import Moment, Progress, budgets, chosen, moment_of, options_of, require, unknown
 from icdsl.api.specs import validated
 from icdsl.base.budget import DEFAULT_GAP, Budget
 from icdsl.base.diagnostics import Diagnostic, Span, SpecError
 from icdsl.base.files import JsonFile, read_json
 from icdsl.base.shape import Maybe, expect, located, with_integers
+from icdsl.questions.domains import changes
 from icdsl.questions.options import Options
 from icdsl.spec import Spec
 from icdsl.spec.document import kind_of
@@ -31,14 +32,17 @@ def verify(
     exact: bool = False,
     only: str | Iterable[str] | None = None,
     progress: Progress | None = None,
+    at: Moment | None = None,
 ) -> Result:
     """Check and simulate the plans in a result, its JSON document or its file, under their saved `params`.
 
     Nothing is solved, and every figure is worked out again. A plan that breaks a rule gets `verified` false. One that
-    is malformed, or that answers no question of the spec, raises `SpecError`.
+    is malformed, or that answers no question of the spec, raises `SpecError`. So does a signed inventory that is not
+    valid `at` that time, by default now.
     """
-    whole = validated(spec)
-    return verify_under(lambda params: _under(whole, params), saved, exact=exact, only=only, progress=progress)
+    at = moment_of(at)
+    whole = validated(spec, at)
+    return verify_under(lambda params: _under(whole, params), saved, exact=exact, only=only, progress=progress, at=at)
 
 
 def verify_under(
@@ -48,9 +52,10 @@ def verify_under(
     exact: bool,
     only: str | Iterable[str] | None,
     progress: Progress | None,
+    at: Moment | None = None,
 ) -> Result:
     """As `verify`, for a caller who makes the spec from each answer's params: its defaults need not be valid."""
-    start, options = budgets(math.inf, DEFAULT_GAP, progress, None), options_of(Options.solver, exact)
+    start, options = budgets(math.inf, DEFAULT_GAP, progress, None), options_of(Options.solver, exact, at)
     file = _document(saved)
     with located(file):
         entries = saved_answers(file.value)
@@ -64,7 +69,7 @@ def verify_under(
         with located(file, "answers", name):
             question = _question(spec, name, entry["question"])
             answer = _evaluated(question, with_integers(entry.get("plan")), options, start(name))
-        answers[name] = replace(answer, params=dict(spec.params))
+        answers[name] = replace(answer, params=dict(spec.params), findings=(*answer.findings, *changes(entry, answer)))
         warnings += [*spec.warnings, *(_unanswered(spec, entries) if only is None else ())]
     return Result(answers, tuple(dict.fromkeys(warnings)))
 

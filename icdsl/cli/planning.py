@@ -7,6 +7,7 @@ from argparse import ArgumentParser
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from icdsl.base.units import NUMBER, SHARE, TIME, Dimension, measure, parse_quan
 from icdsl.cli import console
 from icdsl.cli.delivery import Delivery, answer_arguments
 from icdsl.cli.outputs import inputs_of
-from icdsl.cli.specs import read_spec, spec_arguments
+from icdsl.cli.specs import clock_argument, read_spec, spec_arguments
 from icdsl.questions.options import Options
 
 
@@ -30,6 +31,7 @@ def arguments(parser: ArgumentParser) -> None:
     add("--time-limit", default=f"{DEFAULT_TIME_LIMIT:g}s", metavar="TIME", help="for each search (%(default)s)")
     add("--gap", default=f"{DEFAULT_GAP * 100:g}%", metavar="SHARE", help="stop this near the bound (%(default)s)")
     add("--solver", default=Options.solver, metavar="NAME", help="the MILP solver (%(default)s)")
+    clock_argument(parser)
     answer_arguments(parser)
 
 
@@ -41,16 +43,25 @@ def plan(
     solver: str,
     only: list[str] | None,
     exact: bool,
+    at: datetime,
     **outputs: Any,
 ) -> int:
     seconds = _quantity("--time-limit", time_limit, TIME, lambda value: value > 0, "above 0, such as 30s")
     share = _quantity("--gap", gap, SHARE, lambda value: 0 <= value < 1, "from 0 to below 100%, such as 1% or 0.01")
-    spec, delivery = read_spec(path, settings), Delivery(**outputs)
+    spec, delivery = read_spec(path, settings, at), Delivery(**outputs)
     delivery.check(inputs_of(spec))
     console.show(spec.warnings)
     with console.progress() as progress, _interrupts() as cancel:
         result = planning.plan(
-            spec, time_limit=seconds, gap=share, solver=solver, exact=exact, only=only, progress=progress, cancel=cancel
+            spec,
+            time_limit=seconds,
+            gap=share,
+            solver=solver,
+            exact=exact,
+            only=only,
+            progress=progress,
+            cancel=cancel,
+            at=at,
         )
     status = delivery.deliver(result, path.name)
     if status == 0 and not delivery.json:

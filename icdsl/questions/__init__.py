@@ -6,6 +6,7 @@ has `solve`, `evaluate` and `graphs` and, if the kind is an optimizer, `formulat
 
 from collections.abc import Iterable
 from dataclasses import replace
+from datetime import datetime
 from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -16,6 +17,7 @@ from icdsl.base.diagnostics import Diagnostic, SpecError
 from icdsl.graphs.layers import validate_layers
 from icdsl.graphs.surveyed import validate_file
 from icdsl.questions.cluster import settled, validate_network, validate_nodes
+from icdsl.questions.domains import trusted, validate_domains, with_inventories
 from icdsl.questions.options import Options
 from icdsl.questions.requirements import judge, record
 from icdsl.readers.profile import read_profile
@@ -37,10 +39,13 @@ def _module(question: Question, name: str) -> ModuleType:
     return import_module(f"{__name__}.{package}.{name}")
 
 
-def validate(block: Block) -> Iterable[Diagnostic]:
-    """The mistakes in a well-formed declaration and in the files that it names."""
+def validate(block: Block, at: datetime | None = None) -> Iterable[Diagnostic]:
+    """The mistakes in a well-formed declaration and in the files that it names.
+
+    The dates of a signed inventory count only if `at` is given.
+    """
     try:
-        return list(_mistakes(block))
+        return [*validate_domains(block, at), *_mistakes(block)]
     except SpecError as error:
         return error.diagnostics
 
@@ -64,12 +69,14 @@ def _mistakes(block: Block) -> Iterable[Diagnostic]:
 
 def plan(question: Question, options: Options, budget: Budget) -> Answer:
     """Solve the question, then evaluate the answer."""
+    question = trusted(question, options.at)
     answer: Answer = _module(question, "question").solve(settled(question).question, options, budget)
     return evaluate(question, answer, options, budget)
 
 
 def evaluate(question: Question, answer: Answer, options: Options, budget: Budget) -> Answer:
     """Check and simulate an answer's plan, and test it against each `require`. Nothing is solved."""
+    question = trusted(question, options.at)
     found = settled(question)
     if answer.plan:
         answer = _module(question, "question").evaluate(found.question, answer, options, budget)
@@ -78,18 +85,20 @@ def evaluate(question: Question, answer: Answer, options: Options, budget: Budge
         details = {**answer.details, "requirements": record(question, answer.metrics)}
         answer = replace(answer, findings=(*answer.findings, *judge(question, answer.metrics)), details=details)
     faultless = all(finding.severity != "error" for finding in answer.findings)
-    return replace(answer, verified=bool(answer.plan) and faultless)
+    return replace(with_inventories(question, answer), verified=bool(answer.plan) and faultless)
 
 
 def optimizes(question: Question) -> bool:
     return hasattr(_module(question, "question"), "formulate")
 
 
-def formulate(question: Question, budget: Budget) -> "Formulation":
+def formulate(question: Question, budget: Budget, at: datetime | None = None) -> "Formulation":
     """An optimizer's direct MILP. Raises `SpecError` if no candidate is feasible, or if the MILP would be too large."""
+    question = trusted(question, at)
     formulation: Formulation = _module(question, "question").formulate(settled(question).question, budget)
     return formulation
 
 
-def graphs(question: Question) -> "dict[str, nx.Graph[str]]":
+def graphs(question: Question, at: datetime | None = None) -> "dict[str, nx.Graph[str]]":
+    question = trusted(question, at)
     return dict(_module(question, "question").graphs(settled(question).question))

@@ -1,6 +1,9 @@
 """How questions are answered, whichever they are."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from icdsl.trust.clock import now
 
 
 @dataclass(frozen=True)
@@ -9,3 +12,5 @@ class Options:
     solver: str = "highs"
     #: Whether to simulate every flow, with no folding.
     exact: bool = False
+    #: The one moment of the run, at which every signed inventory must be valid.
+    at: datetime = field(default_factory=now)

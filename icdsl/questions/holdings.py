@@ -1,0 +1,30 @@
+"""The nodes of a domain, or of a cluster that is in none, with their identifiers."""
+
+from icdsl.base.diagnostics import Diagnostic, SpecError, raise_errors
+from icdsl.graphs.inventory import all_hosts, inventory_of
+from icdsl.spec import Cluster
+from icdsl.spec.domain import Domain
+from icdsl.trust.holdings import Holding, identified
+from icdsl.trust.identifiers import local_authority
+
+
+def holdings_of(owner: Cluster | Domain) -> tuple[Holding, ...]:
+    """What is revoked is still among them. Raises SpecError."""
+    if isinstance(owner, Cluster):
+        return declared_holdings(local_authority(owner.name), (owner,))
+    return declared_holdings(owner.authority, owner.clusters or ())
+
+
+def declared_holdings(authority: str, clusters: tuple[Cluster, ...]) -> tuple[Holding, ...]:
+    inventories, hosts, errors = [], [], list[Diagnostic]()
+    for cluster in clusters:
+        try:
+            inventories.append(inventory_of(cluster))
+            hosts.append((cluster, all_hosts(cluster)))
+        except SpecError as error:
+            errors += error.diagnostics
+    raise_errors(errors)
+    return tuple(
+        Holding(authority, cluster, resources, inventory.assumptions, inventory.warnings)
+        for cluster, resources, inventory in zip(clusters, identified(authority, hosts), inventories, strict=True)
+    )

@@ -1,10 +1,88 @@
 """The question of how devices should serve a model."""
 
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
 
-from icdsl.spec.schema import Question
+from icdsl.base.diagnostics import Diagnostic
+from icdsl.base.units import BYTES, ENERGY, MONEY, MONEY_RATE, POWER, TIME
+from icdsl.spec.cluster import MOST_DEVICES, Cluster
+from icdsl.spec.model import Model
+from icdsl.spec.network import NETWORK_METRICS
+from icdsl.spec.parallel import Parallel
+from icdsl.spec.schema import Block, Metric, Question, fields_of, setting
+from icdsl.spec.software import Software
+
+#: The fields of `parallel` that split a replica.
+DEGREES = ("tensor", "pipeline", "expert")
+PRECISIONS = ("bf16", "fp16", "fp8")
+MOST_TOKENS = 100_000_000
+MOST_CONCURRENCY = 1_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prefill(Block):
+    """Decisions for the replicas that only read prompts, where they differ from the question's."""
+
+    parallel: Parallel | None = setting("Their `tensor`, `pipeline` and `expert`.")
+    replicas: int | tuple[int, ...] | None = setting("How many of the replicas they are.", maximum=MOST_DEVICES)
+    concurrency: int | tuple[int, ...] | None = setting("Requests that each holds.", maximum=MOST_CONCURRENCY)
+
+    def conflicts(self) -> Iterator[Diagnostic]:
+        return _training_degrees(self.parallel)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Serve(Question):
     """How should these devices serve this model within its latency limits?"""
+
+    METRICS: ClassVar[Mapping[str, Metric]] = {
+        "tokens_per_second": Metric("Output tokens a second, of all replicas."),
+        "first_token_time": Metric("Mean time to a request's first token, on the slowest replica.", TIME),
+        "token_time": Metric("Mean time between later tokens, on the slowest replica.", TIME),
+        "transfer_time": Metric("Disaggregated: time to move one request's whole cache, at its slowest.", TIME),
+        "requests_per_second": Metric("Requests finished in a second."),
+        "devices": Metric("Devices in use."),
+        "tokens_per_second_per_device": Metric("`tokens_per_second` over the devices in use."),
+        "cache_per_token": Metric("One whole copy of a token's keys and values.", BYTES),
+        "peak_memory": Metric("Memory of the fullest device: weights, workspace and the cache in use.", BYTES),
+        "cost": Metric("With the devices' `price`: cost of those in use, for an hour.", MONEY_RATE),
+        "cost_per_million_tokens": Metric("That cost, for a million output tokens.", MONEY),
+        "power": Metric("With the devices' `power`: what those in use draw.", POWER),
+        "energy_per_million_tokens": Metric("Their energy, for a million output tokens.", ENERGY),
+        **NETWORK_METRICS,
+    }
+
+    model: Model = setting("What is served.", required=True)
+    on: Cluster = setting("Where.", required=True)
+    prompt: float = setting("Mean tokens of a request's prompt.", required=True, minimum=1, maximum=MOST_TOKENS)
+    output: float = setting("Mean tokens of its reply.", required=True, minimum=1, maximum=MOST_TOKENS)
+    precision: str = setting("Of the weights.", default="bf16", choices=PRECISIONS)
+    cache_precision: str | None = setting("Of the cache; by default that of the weights.", choices=PRECISIONS)
+    software: Software | None = setting("The engine; by default `std.vllm`.")
+    parallel: Parallel | None = setting("A replica's `tensor`, `pipeline` and `expert`. Each is a decision.")
+    replicas: int | tuple[int, ...] | None = setting("How many, of all roles. A decision.", maximum=MOST_DEVICES)
+    concurrency: int | tuple[int, ...] | None = setting(
+        "Requests that a replica holds, waiting ones too. A decision.", maximum=MOST_CONCURRENCY
+    )
+    disaggregate: bool | tuple[bool, ...] | None = setting("Whether prefill has replicas of its own. A decision.")
+    prefill: Prefill | None = setting("Decisions for those replicas, where they differ.")
+    minimize: str | None = setting("In place of the most `tokens_per_second`.", choices=("cost",))
+    loads: Path | tuple[Path | float | tuple[float | tuple[float, ...], ...], ...] | None = setting(
+        "The tokens that each expert gets, as `place` takes them; by default all alike.", minimum=-math.inf
+    )
+
+    def conflicts(self) -> Iterator[Diagnostic]:
+        yield from _training_degrees(self.parallel)
+        if self.prefill and self.disaggregate in (False, (False,)):
+            message = "`prefill` is for replicas that run apart, and `disaggregate` is false"
+            yield self.diagnostic("prefill", "unused-field", message, "leave out one of them")
+
+
+def _training_degrees(parallel: Parallel | None) -> Iterator[Diagnostic]:
+    for name in fields_of(Parallel):
+        if parallel and name not in DEGREES and getattr(parallel, name) is not None:
+            remedy = "write `replicas` beside `parallel`" if name == "data" else "leave it out"
+            yield parallel.diagnostic(name, "unused-field", f"`{name}` is for training", remedy)

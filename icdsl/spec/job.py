@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from icdsl.base.diagnostics import Diagnostic
 from icdsl.base.units import BYTES, SHARE, TIME
 from icdsl.spec.device import Device
+from icdsl.spec.domain import Domain
 from icdsl.spec.model import Model
 from icdsl.spec.parallel import Parallel
 from icdsl.spec.schema import Block, setting
@@ -13,7 +14,7 @@ from icdsl.spec.software import Software
 from icdsl.spec.traffic import Traffic
 
 #: What can hold a whole job, the smallest first.
-LEVELS = ("node", "leaf", "pod", "cluster")
+LEVELS = ("node", "leaf", "pod", "cluster", "domain")
 MOST_COPIES = 1_000_000
 
 
@@ -37,6 +38,15 @@ class Tasks(Block):
     tolerations: tuple[str, ...] = setting('Taints that it tolerates: "key", "key=value" or "*".', default=())
     command: str | tuple[str, ...] | None = setting("What each copy runs: a shell line, or a list of arguments.")
     image: str | None = setting("The container image that it runs in.")
+    spread: str | None = setting("For replicas: no two copies lie in the same one of these.", choices=LEVELS)
+    max_together: int = setting(
+        "With `spread`: so many copies may lie in the same one.", default=1, maximum=MOST_COPIES
+    )
+
+    @property
+    def apart(self) -> str | None:
+        """`spread`, unless there are too few copies for it to matter."""
+        return self.spread if self.count > self.max_together else None
 
     @property
     def device_count(self) -> int:
@@ -51,6 +61,10 @@ class Tasks(Block):
     def conflicts(self) -> Iterator[Diagnostic]:
         if self.devices == 0 and self.share < 1:
             yield self.diagnostic("share", "unused-field", "`share` is a part of each device, and there are none")
+        if self.max_together > 1 and not self.spread:
+            yield self.diagnostic(
+                "max_together", "unused-field", "`max_together` needs `spread`", 'add `spread = "node"`'
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +95,8 @@ class Job(Block):
     )
     within: str | None = setting("What must hold all its tasks.", choices=LEVELS)
     prefer_within: str | None = setting("What should hold them all, where that costs no job its place.", choices=LEVELS)
+    home: str | Domain | None = setting("The domain that it belongs to. In any other it counts against `lend`.")
+    domains: tuple[str | Domain, ...] = setting("The domains that its data may be in; by default any.", default=())
     workload: str | None = setting("Its row in the question's table of `speeds`.")
     traffic: Traffic | None = setting("What it sends in each step, if it names no model.")
     partition: str | None = setting("The Slurm partition that it must run in; several are joined by commas.")
@@ -100,3 +116,7 @@ class Job(Block):
         if self.within and self.prefer_within and LEVELS.index(self.prefer_within) >= LEVELS.index(self.within):
             message = f"the job is always within a {self.prefer_within}, since it must be within a {self.within}"
             yield self.diagnostic("prefer_within", "unused-field", message, "prefer something smaller", "warning")
+        for tasks in self.tasks:
+            if self.within and tasks.apart and LEVELS.index(tasks.apart) >= LEVELS.index(self.within):
+                message = f"`{tasks.name}` cannot spread over more than one {tasks.apart} within one {self.within}"
+                yield self.diagnostic("within", "out-of-range", message, "widen `within`, or narrow `spread`")

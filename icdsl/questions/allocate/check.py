@@ -15,6 +15,7 @@ from icdsl.questions.allocate.problem import (
     Placement,
     Plan,
     Problem,
+    Site,
     accepts,
     can_host,
     hosts_tasks,
@@ -112,10 +113,11 @@ class Audit:
     def _together(self, job: Job, placements: list[Placement]) -> Iterator[tuple[str, str]]:
         """The rules that bind a job's copies to one another."""
         problem, number = self._problem, self._numbers[job.name]
-        hosts = [problem.hosts[problem.host_index[each.cluster, each.node]] for each in placements]
+        nodes = [problem.host_index[each.cluster, each.node] for each in placements]
+        hosts = [problem.hosts[node] for node in nodes]
 
         def zones(level: str) -> int:
-            return len({_zone(level, each.cluster, host) for each, host in zip(placements, hosts, strict=True)})
+            return len({_zone(level, problem.host_sites[node], problem.hosts[node]) for node in nodes})
 
         if job.within and zones(job.within) > 1:
             yield "not-within", f"`{job.name}` must be within one {job.within}, and is in {zones(job.within)}"
@@ -248,8 +250,10 @@ def _devices(what: str, host: Host, devices: tuple[int, ...], count: int) -> tup
     return None
 
 
-def _zone(level: str, cluster: str, host: Host) -> Hashable:
-    return cluster, {"node": host.name, "leaf": host.leaf, "pod": host.pod, "cluster": None}[level]
+def _zone(level: str, site: Site, host: Host) -> Hashable:
+    if level == "domain":
+        return site.realm
+    return site.name, {"node": host.name, "leaf": host.leaf, "pod": host.pod, "cluster": None}[level]
 
 
 def _amounts(holder: Tasks | Tenant, devices: int) -> dict[str, float]:

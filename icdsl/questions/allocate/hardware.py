@@ -76,6 +76,7 @@ class Hardware:
             "leaf": numbered(zip(sites, (host.leaf for host in hosts), strict=True)),
             "pod": numbered(zip(sites, (host.pod for host in hosts), strict=True)),
             "cluster": numbered(sites),
+            "domain": numbered(site.realm for site in problem.host_sites),
         }
 
     def _banks(self, types: list[int]) -> list[tuple[int, list[int]]]:

@@ -1,6 +1,7 @@
 """The problem opened to a caller: its graphs, and its direct MILP with named decisions."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 
 import networkx as nx
@@ -17,7 +18,7 @@ from icdsl.questions.allocate.hardware import Floats
 from icdsl.questions.allocate.outcome import answer_of
 from icdsl.questions.allocate.packing import Packing
 from icdsl.questions.allocate.problem import Problem
-from icdsl.questions.allocate.room import vacated
+from icdsl.questions.allocate.room import Room, vacated
 from icdsl.questions.allocate.search import adopt, plain_bounds
 from icdsl.questions.allocate.shapes import Shapes
 from icdsl.questions.formulation import Formulation
@@ -50,7 +51,7 @@ def graphs_of(problem: Problem) -> "dict[str, nx.Graph[str]]":
     return {"nodes": nodes, "jobs": jobs}
 
 
-def formulation_of(problem: Problem) -> Formulation:
+def formulation_of(problem: Problem, write: Callable[[Packing, Room], Direct] = Direct) -> Formulation:
     size = len(problem.hosts) * sum(len(job.tasks) for job in problem.jobs)
     if size <= LARGEST:
         shapes = Shapes(problem, distinct=True)
@@ -61,8 +62,8 @@ def formulation_of(problem: Problem) -> Formulation:
         remedy = "`icdsl plan` has no such limit; or take fewer jobs or nodes"
         raise SpecError(problem.question.diagnostic(None, "too-large", message, remedy))
     empty = Packing(shapes)
-    direct, floors = Direct(empty, room), len(shapes.floors)
-    decisions = _decisions(direct, shapes)
+    direct, floors = write(empty, room), len(shapes.floors)
+    decisions = decisions_of(direct, shapes)
     for goal, floor in enumerate(shapes.floors):
         terms, unit = scaled(direct.admission.goals[goal])
         row = direct.expression(terms) >= min(floor.value / unit, 1e12)
@@ -112,7 +113,7 @@ def _lower_priorities(
     return packing, stopped
 
 
-def _decisions(direct: Direct, shapes: Shapes) -> dict[str, list[milp.Variable]]:
+def decisions_of(direct: Direct, shapes: Shapes) -> dict[str, list[milp.Variable]]:
     """Whether each job is admitted; and under "JOB.TASKS", how many copies are on each node."""
     program, jobs = direct.program, shapes.problem.jobs
     modes: dict[int, dict[int, float]] = defaultdict(dict)

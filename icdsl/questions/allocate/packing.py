@@ -148,8 +148,9 @@ class Packing:
                 job = problem.jobs[index]
                 copies = ((tasks, at) for tasks in job.tasks for at in range(tasks.count))
                 for (tasks, at), (site, node, devices) in zip(copies, places, strict=True):
-                    share = float(tasks.share)
-                    placements.append(Placement(job.name, tasks.name, at, site.domain, site.name, node, devices, share))
+                    place = (site.domain, site.name, node, devices, float(tasks.share))
+                    named = problem.identifiers(site.name, node, devices)
+                    placements.append(Placement(job.name, tasks.name, at, *place, named))
             elif spots[0] != self.homes[index]:
                 mover, (site, node, devices) = self.shapes.movers[index - len(problem.jobs)], places[0]
                 moves.append(Move(mover.tenant.name, site.name, problem.hosts[mover.node].name, node, devices))

@@ -1,15 +1,19 @@
 """An `allocate` question as plain data, with every file read, and the plans that answer it."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from icdsl.base.shape import Maybe, expect
 from icdsl.spec import Allocate, Cluster, Job
+from icdsl.spec.domain import Domain
 from icdsl.spec.hosts import DeviceType, Host
 from icdsl.spec.job import Tasks
+
+if TYPE_CHECKING:
+    from icdsl.questions.allocate.sites import Sites
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +41,11 @@ class Site:
     #: The site as its cluster states it, if its nodes have been put in the partitions that the jobs name.
     stated: "Site | None" = None
 
+    @property
+    def realm(self) -> tuple[str, str]:
+        """Its domain. A cluster that is in none counts as a domain of its own."""
+        return ("domain", self.domain) if self.domain else ("cluster", self.name)
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -48,6 +57,30 @@ class Problem:
     #: For each job.
     speeds: tuple[Speeds, ...]
     assumptions: tuple[str, ...] = ()
+    #: The sites as their owners describe them.
+    sources: "Sites | None" = None
+
+    def identifiers(self, cluster: str, node: str, devices: Sequence[int]) -> tuple[str, ...]:
+        return self.sources.identifiers(cluster, node, devices) if self.sources else ()
+
+    @cached_property
+    def domains(self) -> Mapping[str, Domain]:
+        """By the name that their sites and placements have."""
+        return {each.name or each.authority: each for each in self.question.on if isinstance(each, Domain)}
+
+    @cached_property
+    def _domain_names(self) -> Mapping[str, str]:
+        return {each.authority: name for name, each in self.domains.items()} | {name: name for name in self.domains}
+
+    def domain_of(self, named: str | Domain | None) -> str | None:
+        """The key in `domains` of what a job or a link names, if the question is asked on it."""
+        if isinstance(named, Domain):
+            return next((name for name, each in self.domains.items() if each.authority == named.authority), None)
+        return self._domain_names.get(named) if named else None
+
+    def domains_of(self, job: Job) -> frozenset[str] | None:
+        """Those that a job must stay in, if it says."""
+        return frozenset(filter(None, map(self.domain_of, job.domains))) if job.domains else None
 
     @cached_property
     def hosts(self) -> tuple[Host, ...]:
@@ -90,7 +123,7 @@ class Problem:
         reached = {}
         for device, speed in speeds.items():
             if device in self.widest and all(accepts(tasks, device) for tasks in users):
-                holds = devices_of(job) <= self.widest[device] + 1e-9
+                holds = devices_of(job) <= self.widest[device] + 1e-9 and not any(tasks.apart for tasks in job.tasks)
                 reached[device] = speed if holds else Speed(speed.apart, speed.apart)
         best = max((speed.together for speed in reached.values()), default=0)
         return {
@@ -144,6 +177,8 @@ class Placement:
     node: str
     devices: tuple[int, ...]
     share: float
+    #: Of its node, and then of each device. They follow from the rest.
+    identifiers: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -170,9 +205,9 @@ class Refusal:
 
 _PLACEMENT = {"job": str, "task": str, "copy": float, "domain": Maybe(str), "cluster": str, "node": str}
 _WHY = {"conflict": Maybe([str]), "blockers": Maybe([str]), "remedy": Maybe(str)}
-_LISTS = ("devices", "conflict", "blockers")
+_LISTS = ("devices", "identifiers", "conflict", "blockers")
 _PLAN = {
-    "placements": [{**_PLACEMENT, "devices": [float], "share": float}],
+    "placements": [{**_PLACEMENT, "devices": [float], "share": float, "identifiers": Maybe([str])}],
     "refused": [{"job": str, "code": str, "reason": str, **_WHY}],
     "moves": Maybe([{"job": str, "cluster": str, "source": str, "node": str, "devices": [float]}]),
 }

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 from icdsl.answer import Answer, Finding
 from icdsl.base.budget import Budget, Stop
-from icdsl.graphs.inventory import inventory_of
 from icdsl.questions.allocate.check import Audit
 from icdsl.questions.allocate.facts import facts
 from icdsl.questions.allocate.outcome import answer_of
@@ -13,6 +12,7 @@ from icdsl.questions.allocate.problem import Plan, Problem, Site
 from icdsl.questions.allocate.purse import Purse
 from icdsl.questions.allocate.search import Search
 from icdsl.questions.allocate.shapes import Shapes
+from icdsl.questions.allocate.sites import sites_of
 from icdsl.questions.allocate.speed import speeds_of
 from icdsl.questions.allocate.tally import tally
 from icdsl.questions.allocate.traffic import with_traffic
@@ -32,15 +32,15 @@ _RESERVE, _RESERVE_EACH, _MOST_RESERVED = 0.45, 1e-4, 0.55
 
 
 def problem_of(question: Allocate, budget: Budget) -> Problem:
-    inventories = [inventory_of(cluster) for cluster in question.on]
-    sites = tuple(
-        Site(cluster.name, cluster, inventory.hosts, inventory.left_out)
-        for cluster, inventory in zip(question.on, inventories, strict=True)
-    )
-    jobs, _ = jobs_of(question)
+    sources, (jobs, _) = sites_of(question), jobs_of(question)
+    sites, noted = sources.sites, list[str]()
+    if question.failed or question.previous:
+        from icdsl.questions.allocate.resilience.aftermath import aftermath
+
+        sites, noted = aftermath(question, sites, jobs)
     sites, partitioned = _with_partitions(sites, jobs)
     speeds, assumed = speeds_of(question, sites, jobs, budget)
-    assumptions = [*(each for inventory in inventories for each in inventory.assumptions), *partitioned, *assumed]
+    assumptions = [*sources.assumptions, *noted, *partitioned, *assumed]
     for name in ("cpus", "memory"):
         silent = [host.name for site in sites for host in site.hosts if getattr(host, name) is None]
         if silent and any(getattr(tasks, name) for job in jobs for tasks in job.tasks):
@@ -49,7 +49,7 @@ def problem_of(question: Allocate, budget: Budget) -> Problem:
             )
     if len(sites) > 1 and any(not job.within and sum(tasks.count for tasks in job.tasks) > 1 for job in jobs):
         assumptions.append("the clusters reach one another freely, so a job with no `within` may span them")
-    return Problem(question, sites, jobs, speeds, tuple(dict.fromkeys(assumptions)))
+    return Problem(question, sites, jobs, speeds, tuple(dict.fromkeys(assumptions)), sources)
 
 
 def _with_partitions(sites: tuple[Site, ...], jobs: tuple[Job, ...]) -> tuple[tuple[Site, ...], list[str]]:
@@ -73,6 +73,20 @@ def solve(question: Allocate, options: Options, budget: Budget) -> Answer:
         _RESERVE + _RESERVE_EACH * (len(problem.jobs) + len(problem.hosts)), _MOST_RESERVED * budget.time_left
     )
     purse = Purse(budget.time_left - reserve, budget.gap, budget.work, budget.cancelled, budget.report)
+    if question.survive or question.previous:
+        from icdsl.questions.allocate.resilience.question import solve as resilient
+
+        answer = resilient(problem, options, purse, budget)
+    else:
+        answer = _searched(problem, options, purse, budget)
+    return answer if answer.plan else _with_revoked(problem, answer)
+
+
+def _with_revoked(problem: Problem, answer: Answer) -> Answer:
+    return replace(answer, findings=(*answer.findings, *(problem.sources.findings if problem.sources else ())))
+
+
+def _searched(problem: Problem, options: Options, purse: Purse, budget: Budget) -> Answer:
     search = Search(Shapes(problem), purse, options.solver)
     search.run()
     stopped: Stop = "cancelled" if budget.cancelled() else "time" if purse.hurried or not purse.time_left else "work"
@@ -84,10 +98,11 @@ def solve(question: Allocate, options: Options, budget: Budget) -> Answer:
 def evaluate(question: Allocate, answer: Answer, options: Options, budget: Budget) -> Answer:
     budget.report("checking the plan")
     problem, plan = problem_of(question, budget), Plan.from_dict(answer.plan)
-    audit = Audit(problem, plan)
+    audit, answer = Audit(problem, plan), _with_revoked(problem, answer)
     answer = replace(answer, assumptions=problem.assumptions, findings=(*answer.findings, *audit.faults))
     if audit.faults:
         return answer
+    answer = _with_identifiers(problem, plan, answer)
     findings = list(answer.findings)
     if audit.scattered:
         message = f"there was no room to keep these as close as they prefer: {listed(audit.scattered)}"
@@ -97,7 +112,25 @@ def evaluate(question: Allocate, answer: Answer, options: Options, budget: Budge
     answer = replace(
         answer, metrics=audit.metrics(), findings=tuple(findings), details=details, facts=facts(stated, plan)
     )
+    if question.survive or question.previous:
+        from icdsl.questions.allocate.resilience.check import with_repairs
+
+        answer = with_repairs(problem, plan, answer, budget)
     return with_traffic(problem, plan, answer, options, budget)
+
+
+def _with_identifiers(problem: Problem, plan: Plan, answer: Answer) -> Answer:
+    """One who edits a placement's node or devices need not edit its identifiers too."""
+    placements, stale = list(answer.plan["placements"]), []
+    for at, each in enumerate(plan.placements):
+        if each.identifiers and each.identifiers != (own := problem.identifiers(each.cluster, each.node, each.devices)):
+            placements[at] = {**placements[at], "identifiers": list(own)}
+            stale.append(each.job)
+    if not stale:
+        return answer
+    message = f"these had the identifiers of other resources, which are replaced: {listed(dict.fromkeys(stale))}"
+    findings = (*answer.findings, Finding("warning", "stale-identifiers", message))
+    return replace(answer, plan={**answer.plan, "placements": placements}, findings=findings)
 
 
 def graphs(question: Allocate) -> "dict[str, nx.Graph[str]]":
@@ -108,6 +141,10 @@ def graphs(question: Allocate) -> "dict[str, nx.Graph[str]]":
 
 def formulate(question: Allocate, budget: Budget) -> "Formulation":
     """The direct MILP, with each job and each group of its tasks apart."""
+    if question.survive or question.previous:
+        from icdsl.questions.allocate.resilience.opened import formulation_of as resilient
+
+        return resilient(problem_of(question, budget))
     from icdsl.questions.allocate.opened import formulation_of
 
     return formulation_of(problem_of(question, budget))

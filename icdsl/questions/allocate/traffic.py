@@ -6,7 +6,6 @@ from dataclasses import asdict, replace
 from icdsl.answer import Answer, Finding
 from icdsl.base.budget import Budget
 from icdsl.base.units import SHARE, show
-from icdsl.graphs.declaring import declared
 from icdsl.questions.allocate.problem import Placement, Plan, Problem, Site
 from icdsl.questions.cluster import UNKNOWN_TRAFFIC, validate_network
 from icdsl.questions.options import Options
@@ -32,18 +31,19 @@ def with_traffic(problem: Problem, plan: Plan, answer: Answer, options: Options,
             answer = _skipped(answer, f"`{name}` spans clusters, and nothing describes the links between them")
     for site in problem.sites:
         if site.name in local:
-            answer = _simulated(site, local[site.name], answer, options, budget)
+            answer = _simulated(problem, site, local[site.name], answer, options, budget)
     return _with_bills(problem, _with_slowdowns(answer))
 
 
 def _simulated(
-    site: Site, jobs: list[tuple[Job, list[Placement]]], answer: Answer, options: Options, budget: Budget
+    problem: Problem,
+    site: Site,
+    jobs: list[tuple[Job, list[Placement]]],
+    answer: Answer,
+    options: Options,
+    budget: Budget,
 ) -> Answer:
-    cluster, assumptions = site.cluster, list[str]()
-    if cluster.inventory is not None:
-        from icdsl.graphs.inventory import all_hosts
-
-        cluster, assumptions = declared(cluster, all_hosts(cluster))
+    cluster, assumptions = problem.sources.wiring(site) if problem.sources else (site.cluster, [])
     if mistake := next((found for found in validate_network(cluster) if found.severity == "error"), None):
         return _skipped(answer, f"the traffic in `{site.name}` is not simulated: {mistake.message}")
     from icdsl.questions.allocate.traffic_run import contend

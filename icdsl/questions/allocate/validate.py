@@ -6,12 +6,12 @@ from itertools import islice
 
 from icdsl.base import limits
 from icdsl.base.diagnostics import Diagnostic, SpecError, suggest
-from icdsl.graphs.inventory import inventory_of
-from icdsl.questions.allocate.problem import price_of
+from icdsl.questions.allocate.problem import Site, price_of
+from icdsl.questions.allocate.sites import sites_of
 from icdsl.questions.allocate.speed import validate_speeds
 from icdsl.questions.cluster import validate_network
 from icdsl.readers.inventory import read_jobs
-from icdsl.spec import Allocate, Cluster, Job
+from icdsl.spec import Allocate, Job
 from icdsl.spec.hosts import Host
 from icdsl.spec.job import MOST_COPIES
 
@@ -28,17 +28,17 @@ def jobs_of(question: Allocate) -> tuple[tuple[Job, ...], tuple[Diagnostic, ...]
 
 def validate(question: Allocate) -> Iterator[Diagnostic]:
     found: list[Diagnostic] = []
-    clusters: list[tuple[Cluster, Sequence[Host]]] = []
+    sites: Sequence[Site] = ()
     jobs: Sequence[Job] = ()
-    for cluster in question.on:
-        try:
-            inventory = inventory_of(cluster)
-            found += inventory.warnings
-            clusters.append((cluster, inventory.hosts))
+    try:
+        sources = sites_of(question)
+        sites = sources.sites
+        found += sources.warnings
+        for cluster in (site.cluster for site in sites):
             if cluster.fabric and cluster.nodes and all(group.type.nics for group in cluster.nodes):
                 found += validate_network(cluster)
-        except SpecError as error:
-            found += error.diagnostics
+    except SpecError as error:
+        found += error.diagnostics
     try:
         jobs, warnings = jobs_of(question)
         found += warnings
@@ -47,11 +47,10 @@ def validate(question: Allocate) -> Iterator[Diagnostic]:
     yield from found
     if any(each.severity == "error" for each in found):
         return
-    hosts = [host for _, own in clusters for host in own]
-    yield from _names(question, "on", "cluster", [cluster.name for cluster in question.on])
-    yield from _names(question, "jobs", "job", [job.name for job in jobs])
+    hosts = [host for site in sites for host in site.hosts]
+    yield from _names(question, jobs)
     yield from _sizes(question, jobs, hosts)
-    yield from islice(_levels(jobs, clusters), limits.ERRORS)
+    yield from islice(_levels(jobs, sites), limits.ERRORS)
     yield from _prices(question, hosts)
     yield from _teams(question, jobs, hosts)
     yield from validate_speeds(question, jobs)
@@ -62,14 +61,20 @@ def validate(question: Allocate) -> Iterator[Diagnostic]:
         for each in (each for each in question.requirements if each.metric == "slowdown"):
             message = "there is no slowdown unless a job has a `model` or `traffic`"
             yield each.diagnostic("metric", "missing-field", message, "add one of them to a job")
+    if question.survive or question.previous or question.failed:
+        from icdsl.questions.allocate.resilience.validate import validate_resilience
+
+        yield from validate_resilience(question, sites, jobs)
 
 
-def _names(question: Allocate, field: str, word: str, names: list[str]) -> Iterator[Diagnostic]:
-    """A plan knows jobs and clusters by their names alone."""
-    for name, count in islice((pair for pair in Counter(names).items() if pair[1] > 1), limits.ERRORS):
+def _names(question: Allocate, jobs: Sequence[Job]) -> Iterator[Diagnostic]:
+    """A plan knows jobs by their names alone."""
+    for name, count in islice(
+        (pair for pair in Counter(job.name for job in jobs).items() if pair[1] > 1), limits.ERRORS
+    ):
         named = f"are named `{name}`" if name else "have no name"
-        message = f"{count} of these {word}s {named}"
-        yield question.diagnostic(field, "repeated-name", message, f"list each {word} once, under a name of its own")
+        message = f"{count} of these jobs {named}"
+        yield question.diagnostic("jobs", "repeated-name", message, "list each job once, under a name of its own")
 
 
 def _sizes(question: Allocate, jobs: Sequence[Job], hosts: Sequence[Host]) -> Iterator[Diagnostic]:
@@ -84,17 +89,19 @@ def _sizes(question: Allocate, jobs: Sequence[Job], hosts: Sequence[Host]) -> It
         yield question.diagnostic("on", "too-large", message)
 
 
-def _levels(jobs: Sequence[Job], clusters: list[tuple[Cluster, Sequence[Host]]]) -> Iterator[Diagnostic]:
+def _levels(jobs: Sequence[Job], sites: Sequence[Site]) -> Iterator[Diagnostic]:
     """A level that is only preferred is a warning, once."""
     for level in ("leaf", "pod"):
-        blind = [(cluster, host) for cluster, hosts in clusters for host in hosts if getattr(host, level) is None]
+        blind = [(site, host) for site in sites for host in site.hosts if getattr(host, level) is None]
         if not blind:
             continue
-        cluster, host = blind[0]
-        message = f"nothing says which {level} the node `{host.name}` of `{cluster.name}` is in"
+        site, host = blind[0]
+        message = f"nothing says which {level} the node `{host.name}` of `{site.name}` is in"
         remedy = "give the cluster a `fabric`, or an inventory that has its topology"
         for job in (job for job in jobs if job.within == level):
             yield job.diagnostic("within", "no-topology", message, remedy)
+        for tasks in (tasks for job in jobs for tasks in job.tasks if tasks.apart == level):
+            yield tasks.diagnostic("spread", "no-topology", message, remedy)
         for job in islice((job for job in jobs if job.prefer_within == level), 1):
             yield job.diagnostic("prefer_within", "no-topology", f"{message}, so it counts as one", remedy, "warning")
 

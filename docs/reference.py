@@ -1,9 +1,11 @@
 """Writes docs/reference.md from the schema and the catalogue: `python docs/reference.py`."""
 
+import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from icdsl import answer_schema
 from icdsl import lang
 from icdsl.base.units import NUMBER, noun, show
 from icdsl.spec.document import KINDS
@@ -93,3 +95,4 @@ def written(value: Any, field: Field) -> str:
 
 if __name__ == "__main__":
     PAGE.write_text(page(), encoding="utf-8")
+    PAGE.with_name("answer.schema.json").write_text(json.dumps(answer_schema(), indent=1) + "\n", encoding="utf-8")

@@ -12,6 +12,7 @@ __all__ = [
     "Result",
     "Spec",
     "SpecError",
+    "answer_schema",
     "catalogue",
     "export",
     "formulate",
@@ -26,6 +27,7 @@ __all__ = [
 
 _HOMES = {
     "answer": ("Answer", "Result"),
+    "api.json_schema": ("answer_schema",),
     "api.planning": ("formulate", "plan", "solve"),
     "api.specs": ("catalogue", "load", "loads"),
     "api.verifying": ("verify",),
@@ -39,6 +41,7 @@ _HOMES = {
 if TYPE_CHECKING:
     from icdsl import spec
     from icdsl.answer import Answer, Result
+    from icdsl.api.json_schema import answer_schema
     from icdsl.api.planning import formulate, plan, solve
     from icdsl.api.specs import catalogue, load, loads
     from icdsl.api.verifying import verify

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from icdsl.base.diagnostics import Diagnostic
-from icdsl.cost.kernels import Kernels
+from icdsl.cost.kernels import KERNEL_FIELDS, Kernels
 from icdsl.cost.training import Training
 from icdsl.lang import catalogue
 from icdsl.questions.cluster import no_devices
@@ -15,9 +15,6 @@ from icdsl.spec.schema import Block, Question
 
 #: Covers the error of the memory model on measured runs (docs/accuracy.md).
 DEFAULT_RESERVE = 0.10
-
-#: What the kernels' times need of a device, beside the figures on its data sheet.
-KERNEL_FIELDS = ("matmul_efficiency", "memory_efficiency", "multiprocessors")
 
 
 def software_of(job: Job) -> Software:

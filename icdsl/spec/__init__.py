@@ -1,10 +1,10 @@
 """The schema: a frozen dataclass for each kind and inner block of the language, with the same field names."""
 
-from icdsl.spec.allocate import Allocate, Quota
+from icdsl.spec.allocate import Allocate, Quota, Separate
 from icdsl.spec.cluster import Cluster, Nics, Node, Nodes, Running, ScaleUp
 from icdsl.spec.device import Device, Peak
 from icdsl.spec.document import Spec
-from icdsl.spec.domain import Domain
+from icdsl.spec.domain import Domain, DomainLink, Lend
 from icdsl.spec.job import Job, Tasks
 from icdsl.spec.layers import Layer
 from icdsl.spec.library import Library, Protocol
@@ -16,9 +16,9 @@ from icdsl.spec.place import Place
 from icdsl.spec.prices import Part, Prices, Speed
 from icdsl.spec.schema import Requirement
 from icdsl.spec.segment import Baseline, Reliability, Segment
-from icdsl.spec.serve import Serve
+from icdsl.spec.serve import Prefill, Serve
 from icdsl.spec.simulate import Collective, Fault, Flow, Simulate
-from icdsl.spec.software import Software
+from icdsl.spec.software import Serving, Software
 from icdsl.spec.study import Study
 from icdsl.spec.traffic import Traffic
 from icdsl.spec.transport import TrafficClass, Transport
@@ -31,6 +31,7 @@ __all__ = [
     "Dcbx",
     "Device",
     "Domain",
+    "DomainLink",
     "Ecn",
     "Fabric",
     "Fault",
@@ -38,6 +39,7 @@ __all__ = [
     "Job",
     "Latent",
     "Layer",
+    "Lend",
     "Library",
     "Link",
     "Model",
@@ -48,6 +50,7 @@ __all__ = [
     "Part",
     "Peak",
     "Place",
+    "Prefill",
     "Prices",
     "Protocol",
     "Quota",
@@ -56,7 +59,9 @@ __all__ = [
     "Running",
     "ScaleUp",
     "Segment",
+    "Separate",
     "Serve",
+    "Serving",
     "Simulate",
     "Software",
     "Spec",

@@ -1,22 +1,16 @@
-"""The one kind of chart: rows of bars along an axis. It draws timelines and stacks alike."""
+"""The kinds of picture, as plain data. `drawing` turns them into SVG, and `letters` into text."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from icdsl.base.units import BYTES, TIME, Dimension, show
+from icdsl.base.units import NUMBER, Dimension
 
-#: Pixels along the axis.
-WIDTH = 720
-#: A bar is drawn at least this wide, and bars of one kind that are closer than this are drawn as one.
-_FINEST = 0.5
-#: What parts two bars that touch, where both are wide enough to spare it.
-_SEAM = 0.7
-_MOST_TICKS = 8
-#: The units in which an axis may be counted, so that its ticks are round numbers as `show` writes them.
-_UNITS = {BYTES: (1, 2**10, 2**20, 2**30, 2**40), TIME: (1, 60, 3600, 86400)}
+#: Lines across a picture: a label and a value each.
+Limits = Sequence[tuple[str, float]]
 
 
 class Bar(NamedTuple):
@@ -27,34 +21,29 @@ class Bar(NamedTuple):
 
 @dataclass(frozen=True)
 class Chart:
+    """Rows of bars along one axis: a timeline, or stacks."""
+
     dimension: Dimension
     #: Each row's label and bars.
     rows: Sequence[tuple[str, Sequence[Bar]]]
     #: In the order of the legend and of the colours.
     kinds: Sequence[str]
-    #: Upright lines, each with its label.
-    limits: Sequence[tuple[str, float]] = ()
+    limits: Limits = ()
+    #: What is written at the end of each row.
+    totals: Sequence[str] = ()
+    #: The kinds that are drawn in grey, and take no colour from the others.
+    muted: Collection[str] = ()
 
     @property
-    def legend(self) -> list[tuple[int, str]]:
-        """The kinds that have a bar, each with its index."""
+    def legend(self) -> list[str]:
+        """The kinds that have a bar."""
         present = {bar.kind for _, bars in self.rows for bar in bars}
-        return [(index, kind) for index, kind in enumerate(self.kinds) if kind in present]
+        return [kind for kind in self.kinds if kind in present]
 
     @property
     def extent(self) -> float:
         ends = [bar.end for _, bars in self.rows for bar in bars]
-        return max([*ends, *(value for _, value in self.limits)], default=0) or 1
-
-
-@dataclass(frozen=True)
-class Drawing:
-    """A chart in pixels from the start of its axis."""
-
-    #: Each row's label and, for each kind in it, the kind's index, a tooltip and an SVG path.
-    rows: list[tuple[str, list[tuple[int, str, str]]]]
-    ticks: list[tuple[str, float]]
-    limits: list[tuple[str, float]]
+        return max(filter(math.isfinite, [*ends, *(value for _, value in self.limits)]), default=0) or 1
 
 
 def stacked(amounts: Mapping[str, float]) -> list[Bar]:
@@ -62,52 +51,117 @@ def stacked(amounts: Mapping[str, float]) -> list[Bar]:
     return [Bar(kind, start, end) for kind, (start, end) in zip(amounts, edges, strict=True) if end > start]
 
 
-def draw(chart: Chart) -> Drawing:
-    extent = chart.extent
-    scale = WIDTH / extent
-
-    def marks(bars: Sequence[Bar]) -> Iterator[tuple[int, str, str]]:
-        for index, kind in enumerate(chart.kinds):
-            if own := [bar for bar in bars if bar.kind == kind]:
-                tooltip = f"{kind}: {show(sum(bar.end - bar.start for bar in own), chart.dimension)}"
-                yield index, tooltip, _path((bar.start * scale, bar.end * scale) for bar in own)
-
-    return Drawing(
-        [(label, list(marks(bars))) for label, bars in chart.rows],
-        [(show(tick, chart.dimension), round(tick * scale, 1)) for tick in _ticks(extent, chart.dimension)],
-        [(f"{label}, {show(value, chart.dimension)}", round(value * scale, 1)) for label, value in chart.limits],
-    )
+class Point(NamedTuple):
+    x: float
+    y: float
+    label: str = ""
 
 
-def lettered(chart: Chart, columns: int) -> Iterator[str]:
-    """Each row as text, with the first letter of the kind that is at the middle of each column.
+@dataclass(frozen=True)
+class Series:
+    """A "line" and a "front" join their markers, the latter by a staircase; "steps" is a filled staircase with none.
 
-    >>> list(lettered(Chart(TIME, [("a", [Bar("forward", 0, 1), Bar("backward", 2, 4)])], ["forward", "backward"]), 8))
-    ['a ff..bbbb']
+    "dots" are markers alone, "faint" ones are grey, and a "chosen" one is a ring beside its label.
     """
-    scale, margin = columns / chart.extent, max(len(label) for label, _ in chart.rows)
-    for label, bars in chart.rows:
-        line = ["."] * columns
-        for bar in bars:
-            start, end = round(bar.start * scale), round(bar.end * scale)
-            line[start:end] = bar.kind[0] * (end - start)
-        yield f"{label:<{margin}} {''.join(line)}"
+
+    name: str
+    points: Sequence[Point]
+    style: Literal["line", "front", "steps", "dots", "faint", "chosen"] = "line"
 
 
-def _path(stretches: Iterable[tuple[float, float]]) -> str:
-    """Level strokes, whose number the width of the chart bounds."""
-    merged: list[list[float]] = []
-    for start, end in sorted(stretches):
-        if merged and start - merged[-1][1] < _FINEST and (start < merged[-1][1] - _FINEST or end - start < 4 * _SEAM):
-            merged[-1][1] = max(merged[-1][1], end)
-        else:
-            merged.append([start, end])
-    lengths = ((start, end - start - _SEAM * (end - start >= 4 * _SEAM)) for start, end in merged)
-    return "".join(f"M{start:.1f} 0h{max(length, _FINEST):.1f}" for start, length in lengths)
+@dataclass(frozen=True)
+class Axis:
+    label: str
+    dimension: Dimension = NUMBER
+    limits: Limits = ()
+    log: bool = False
+    #: Whether it takes in zero, as against fitting the data.
+    zero: bool = True
+
+    def holds(self, value: float | None) -> bool:
+        return value is not None and math.isfinite(value) and (value > 0 or not self.log)
 
 
-def _ticks(extent: float, dimension: Dimension) -> list[float]:
-    unit = max((unit for unit in _UNITS.get(dimension, ()) if unit * _MOST_TICKS / 2 <= extent), default=1)
-    power = unit * 10.0 ** math.floor(math.log10(extent / unit / _MOST_TICKS))
-    step = next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor * _MOST_TICKS >= extent)
-    return [index * step for index in range(int(extent / step + 1e-9) + 1)]
+@dataclass(frozen=True)
+class Plot:
+    x: Axis
+    y: Axis
+    series: Sequence[Series]
+
+    @property
+    def drawn(self) -> list[Series]:
+        """The series without the points that the axes have no place for."""
+        kept = ([p for p in each.points if self.x.holds(p.x) and self.y.holds(p.y)] for each in self.series)
+        return [Series(each.name, own, each.style) for each, own in zip(self.series, kept, strict=True) if own]
+
+
+@dataclass(frozen=True)
+class Shades:
+    """Colours for a figure. Five edges part a ramp's six shades; six edges part seven around a neutral middle."""
+
+    title: str
+    edges: Sequence[float]
+    #: One for each edge.
+    labels: Sequence[str]
+
+    @property
+    def diverge(self) -> bool:
+        return len(self.edges) == 6
+
+    def of(self, value: float) -> int:
+        return bisect_right(self.edges, value)
+
+
+@dataclass(frozen=True)
+class Heat:
+    """Grids of coloured cells, side by side, with the same rows and columns."""
+
+    shades: Shades
+    #: Each grid's title, and its figures by row and column.
+    panels: Sequence[tuple[str, Sequence[Sequence[float]]]]
+    rows: Sequence[str]
+    #: What is written under the first and the last column.
+    columns: tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """A small box for each of many things, filled by what it holds."""
+
+    #: Each box's label and contents, with the amount of each kind.
+    boxes: Sequence[tuple[str, Mapping[str, float]]]
+    #: The kinds that have a colour and a place in the legend. Any other is named in its box alone.
+    kinds: Sequence[str]
+    muted: Collection[str] = ()
+
+
+class Vertex(NamedTuple):
+    """`x` and `y` run from 0 to 1, from the top left."""
+
+    name: str
+    x: float
+    y: float
+    is_switch: bool
+
+
+class Edge(NamedTuple):
+    """Between two vertices, by their indexes."""
+
+    source: int
+    target: int
+    value: float
+    label: str
+
+
+@dataclass(frozen=True)
+class Web:
+    """A network, with its edges coloured."""
+
+    shades: Shades
+    vertices: Sequence[Vertex]
+    edges: Sequence[Edge]
+    #: The label and the `y` of each row of vertices. A ring has none.
+    rows: Sequence[tuple[str, float]] = ()
+
+
+Picture = Chart | Plot | Heat | Tiles | Web

@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 from icdsl.answer import Answer
 from icdsl.base.units import NUMBER, SHARE, Dimension, show
-from icdsl.report.charts import Chart
+from icdsl.report.charts import Picture
 from icdsl.spec.document import KINDS
 from icdsl.spec.schema import Metric
 
 #: A page stays small however large the cluster is. The JSON document has every row.
 MOST_ROWS = 64
+#: A table that sorts is of use only with all its rows. This many cells take some 3 MB.
+MOST_SORTED_CELLS = 100_000
 _MOST_CHARACTERS = 160
 ABSENT = "-"
 
@@ -24,6 +26,15 @@ class Table:
     rows: Sequence[Sequence[str]]
     #: The indexes of the columns that hold figures, and are set flush right.
     figures: Collection[int] = ()
+    #: What each cell stands for. With these, the table on a page sorts.
+    values: Sequence[Sequence[float | str | None]] = ()
+    #: The indexes of the rows that stand out.
+    marked: Collection[int] = ()
+
+    @property
+    def room(self) -> int:
+        """How many rows a page holds."""
+        return MOST_SORTED_CELLS // len(self.columns) if self.values else MOST_ROWS
 
     def first(self, count: int = MOST_ROWS) -> tuple[Sequence[Sequence[str]], str]:
         """The first `count` rows, and a remark on the rest. A single row takes no more room than the remark would."""
@@ -53,7 +64,7 @@ class Reading(NamedTuple):
 class Section:
     title: str
     table: Table | None = None
-    chart: Chart | None = None
+    chart: Picture | None = None
     note: str = ""
     #: How many rows of the table the terminal shows.
     brief: int = 0
@@ -90,6 +101,15 @@ def figure(value: float | None, dimension: Dimension = NUMBER) -> str:
 
 def factor(value: float | None) -> str:
     return ABSENT if value is None else f"{value:,.0f}×" if value >= 100 else f"{value:.3g}×"
+
+
+def counted(count: float, noun: str, plural: str = "") -> str:
+    """A number of things.
+
+    >>> counted(1, "stage"), counted(1024, "copy", "copies")
+    ('1 stage', '1,024 copies')
+    """
+    return f"{figure(count)} {noun if count == 1 else plural or noun + 's'}"
 
 
 def words(key: str) -> str:

@@ -9,11 +9,11 @@ from typing import get_args
 from icdsl.answer import Answer, Finding
 from icdsl.base.diagnostics import Severity
 from icdsl.base.units import SHARE
-from icdsl.report import network
+from icdsl.report import lead, network
 from icdsl.report.parts import Reading, Section, assignments, figure, known_metrics, metric_of, readings, words
 
-#: The modules here that have `sections`: one for each kind of question, or for the "form" in its details.
-_MODULES = ("segment", "profiled", "layered", "place", "prophet", "allocate", "simulate")
+#: The modules here with `headline` and `sections`: one for each kind of question, or for the "form" in its details.
+_MODULES = ("segment", "profiled", "layered", "place", "prophet", "allocate", "serve", "simulate", "study")
 _STOPS = {
     "work": "the search spent its work",
     "time": "at the time limit, so another run may differ; `--time-limit` allows longer",
@@ -28,6 +28,9 @@ class Sheet:
     name: str
     answer: Answer
     verdict: str
+    #: The answer in one sentence, and in a few more how far it can be trusted.
+    headline: str
+    assurance: str
     #: The metrics that no section shows.
     readings: list[Reading]
     #: How good the plan is, and how it was found: a label and a sentence each.
@@ -38,12 +41,14 @@ class Sheet:
 
 def sheet(name: str, answer: Answer) -> Sheet:
     form = answer.details.get("form", answer.question)
-    own = import_module(f"icdsl.report.{form}").sections(answer) if form in _MODULES else ()
-    sections = [*own, *network.sections(answer)]
+    module = import_module(f"icdsl.report.{form}") if form in _MODULES else None
+    sections = [*(module.sections(answer) if module else ()), *network.sections(answer)]
     elsewhere = {reading.key for section in sections for reading in section.readings}
     ordered = dict.fromkeys((*known_metrics(answer), *answer.metrics))
     head = readings(answer, (key for key in ordered if key not in elsewhere))
-    return Sheet(name, answer, _verdict(answer), head, list(_standing(answer)), list(_findings(answer)), sections)
+    headline = (module.headline(answer) if hasattr(module, "headline") else "") or lead.without_plan(answer)
+    opening = _verdict(answer), headline, lead.assurance(answer)
+    return Sheet(name, answer, *opening, head, list(_standing(answer)), list(_findings(answer)), sections)
 
 
 def _verdict(answer: Answer) -> str:
@@ -70,7 +75,7 @@ def _standing(answer: Answer) -> Iterator[tuple[str, str]]:
             yield "Gap", f"unknown: {modelled}, and no bound was proved"
         yield "Scope", objective.scope
         if answer.baseline:
-            yield "Baseline", _comparison(answer, objective.metric, objective.value)
+            yield "Baseline", _comparison(answer, objective.metric)
     if required := answer.details.get("requirements"):
         yield "Requires", "; ".join(_requirement(answer, **each) for each in required)
     if answer.method:
@@ -85,16 +90,12 @@ def _requirement(answer: Answer, name: str, metric: str, relation: str, value: f
     return f"{name} ({metric} {relation} {_shown(answer, metric, value)}) {'holds' if holds else 'does not hold'}"
 
 
-def _comparison(answer: Answer, metric: str, modelled: float) -> str:
-    """Like with like: both simulated, or both in the cost model."""
+def _comparison(answer: Answer, metric: str) -> str:
     assert answer.baseline
-    theirs, ours, how = answer.baseline.simulated, answer.metrics.get(metric), "simulated"
-    if theirs is None or ours is None:
-        theirs, ours, how = answer.baseline.value, modelled, "in the cost model"
+    theirs, ours, how = lead.beside_baseline(answer)
     if not 0 < theirs < math.inf:
         return answer.baseline.name
-    change = ours / theirs - 1
-    side = f"{figure(abs(change), SHARE)} {'less' if change < 0 else 'more'}" if round(change, 5) else "the same"
+    side = lead.change(ours, theirs)
     return f"{answer.baseline.name}: {_shown(answer, metric, theirs)} {how}; this plan's {words(metric)} is {side}"
 
 

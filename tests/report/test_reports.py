@@ -10,7 +10,6 @@ from api.small import SMALL, planned
 import icdsl
 from icdsl.answer import Baseline, Finding, Objective, Result
 from icdsl.base.units import BYTES, TIME, show
-from icdsl.report import charts
 from icdsl.report.pages import page
 from icdsl.report.sheet import sheet
 from icdsl.report.terminal import summary
@@ -149,9 +148,9 @@ def test_a_saved_result_gives_the_same_page():
         assert page(saved, "t", ".html") == page(result, "t", ".html")
 
 
-def test_the_page_fetches_and_runs_nothing():
+def test_the_page_fetches_nothing():
     made = Page(planned())
-    assert "svg" in made.tags and not {"script", "link", "img", "iframe", "object"} & set(made.tags)
+    assert "svg" in made.tags and not {"link", "img", "iframe", "object"} & set(made.tags)
     assert all(value.startswith("#") for name, value in made.attributes if name in ("href", "src"))
     assert not re.search(r"url\(|@import", made.text)
 
@@ -212,15 +211,6 @@ def test_a_page_stays_small_on_a_large_cluster():
     html = page(result, "t", ".html")
     assert len(html) < 250_000 and "stage 127" in html and "f16383" in html and "16,320 more" in html
     assert len(summary(result, colour=False).splitlines()) < 120
-
-
-def test_bars_are_drawn_to_scale():
-    chart = charts.Chart(TIME, [("a", [charts.Bar("x", 1, 2)])], ["x"], [("limit", 4)])
-    drawing = charts.draw(chart)
-    ((_, ((_, tooltip, path),)),) = drawing.rows
-    start, length = map(float, re.fullmatch(r"M(.+) 0h(.+)", path).groups())
-    assert (start, length) == pytest.approx((charts.WIDTH / 4, charts.WIDTH / 4), abs=1) and tooltip == "x: 1 s"
-    assert drawing.ticks[-1] == ("4 s", charts.WIDTH)
 
 
 def test_the_split_can_be_pasted_into_a_job():

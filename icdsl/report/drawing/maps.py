@@ -1,0 +1,110 @@
+"""Pictures in which a colour stands for a figure or an owner: grids, boxes and networks."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+
+from markupsafe import Markup
+
+from icdsl.base.units import show
+from icdsl.report.charts import Edge, Heat, Shades, Tiles, Vertex, Web
+from icdsl.report.drawing import markup
+from icdsl.report.drawing.markup import WIDTH, percent, tag
+
+#: Pixels: a grid's height where it has rows enough, a line of text, and the height of a network's row and ring.
+_GRID_HEIGHT, _LINE, _ROW_HEIGHT, _RING_HEIGHT = 300, 16, 110, 420
+#: So many vertices in a row, or in a ring, have their names written. On a narrow page none has.
+_MOST_NAMED_IN_ROW, _MOST_NAMED_IN_RING = 8, 20
+
+
+def heat(picture: Heat, title: str) -> Markup:
+    pitch = min(max(_GRID_HEIGHT // len(picture.rows), 4), 22)
+    every = -(-_LINE // pitch)
+    labels = (tag("div", "", label, style=f"height:{pitch * every}px") for label in picture.rows[::every])
+    panels = (
+        tag(
+            "div",
+            "",
+            tag("p", "", name, title=name),
+            markup.canvas(f"{title}: {name}", pitch * len(cells), _cells(cells, picture.shades, pitch)),
+            tag("p", "ends", *(tag("span", "", end) for end in picture.columns)),
+        )
+        for name, cells in picture.panels
+    )
+    return tag("figure", "", _key(picture.shades), tag("div", "heat", tag("div", "labels", *labels), *panels))
+
+
+def _cells(cells: Sequence[Sequence[float]], shades: Shades, pitch: int) -> Markup:
+    """One path for each shade, with one stroke for each run of it."""
+    strokes: dict[int, list[str]] = {}
+    for index, row in enumerate(cells):
+        start, width = 0, WIDTH / len(row)
+        for shade, run in groupby(map(shades.of, row)):
+            length = len(list(run))
+            strokes.setdefault(shade, []).append(f"M{start * width:.1f} {pitch * (index + 0.5):g}h{length * width:.1f}")
+            start += length
+    paths = (tag("path", f"bar {_shade(shades, shade)}", d="".join(own)) for shade, own in strokes.items())
+    group = tag("g", "", *paths, stroke_width=pitch - (pitch > 8), shape_rendering="crispEdges")
+    return markup.stretched(pitch * len(cells), group)
+
+
+def _shade(shades: Shades, index: int) -> str:
+    return f"{'d' if shades.diverge else 'h'}{index}"
+
+
+def _key(shades: Shades) -> Markup:
+    steps = (tag("span", _shade(shades, at), tag("b", "", label)) for at, label in enumerate([*shades.labels, ""]))
+    return tag("div", "key", tag("p", "", shades.title), tag("p", "ramp", *steps))
+
+
+def tiles(picture: Tiles) -> Markup:
+    colours = markup.colours(picture.kinds, picture.muted)
+    present = {kind for _, contents in picture.boxes for kind, amount in contents.items() if amount > 0}
+    boxes = (
+        tag("div", "", tag("p", "", label, title=label), tag("p", "fill", *_contents(contents, colours)))
+        for label, contents in picture.boxes
+    )
+    legend = markup.legend((colours[kind], kind) for kind in picture.kinds if kind in present)
+    return tag("figure", "", legend, tag("div", "tiles", *boxes))
+
+
+def _contents(contents: Mapping[str, float], colours: Mapping[str, str]) -> Iterator[Markup]:
+    whole = sum(contents.values())
+    for kind, amount in contents.items():
+        if amount > 0:
+            style = f"width:{percent(amount / whole)}"
+            yield tag("span", colours.get(kind, "m1"), kind, style=style, title=f"{kind}: {show(amount)}")
+
+
+def web(picture: Web, title: str) -> Markup:
+    height = _ROW_HEIGHT * len(picture.rows) or _RING_HEIGHT
+    edges = (_edge(picture, edge, height) for edge in sorted(picture.edges, key=lambda edge: edge.value))
+    canvas = markup.canvas(
+        f"{title}: {len(picture.edges):,} connections, coloured by {picture.shades.title}",
+        height,
+        markup.stretched(height, *edges),
+        *(part for vertex in picture.vertices for part in _vertex(picture, vertex, height)),
+    )
+    labels = (tag("div", "", label, title=label, style=f"line-height:{_ROW_HEIGHT}px") for label, _ in picture.rows)
+    return tag("figure", "", _key(picture.shades), tag("div", "bars", tag("div", "labels", *labels), canvas))
+
+
+def _edge(picture: Web, edge: Edge, height: int) -> Markup:
+    """A busier edge is wider too. One along a row is bent, to clear the vertices between its ends."""
+    first, second = picture.vertices[edge.source], picture.vertices[edge.target]
+    x, y, to_x, to_y = first.x * WIDTH, first.y * height, second.x * WIDTH, second.y * height
+    bend = f"Q{(x + to_x) / 2:.1f} {y - 20 - 80 * abs(first.x - second.x):.1f} " if picture.rows and y == to_y else "L"
+    shade, path = picture.shades.of(edge.value), f"M{x:.1f} {y:.1f}{bend}{to_x:.1f} {to_y:.1f}"
+    width = (1 + shade / 2) * (1 if len(picture.edges) < 200 else 0.6)
+    return tag("path", f"edge {_shade(picture.shades, shade)}", markup.tooltip(edge.label), d=path, stroke_width=width)
+
+
+def _vertex(picture: Web, vertex: Vertex, height: int) -> Iterator[Markup]:
+    x, y, name = percent(vertex.x), vertex.y * height, markup.tooltip(vertex.name)
+    if vertex.is_switch:
+        yield tag("rect", "vertex", name, x=x, y=y, width=10, height=10, rx=2, transform="translate(-5 -5)")
+    else:
+        yield tag("circle", "vertex", name, cx=x, cy=y, r=4.5)
+    fellows = sum(other.y == vertex.y for other in picture.vertices) if picture.rows else len(picture.vertices)
+    if fellows <= (_MOST_NAMED_IN_ROW if picture.rows else _MOST_NAMED_IN_RING):
+        text = vertex.name if len(vertex.name) <= 16 else f"{vertex.name[:15]}…"
+        yield tag("text", "strong spare", text, x=x, y=y + (20 if vertex.y >= 0.5 else -11), text_anchor="middle")

@@ -1,0 +1,107 @@
+"""Curves and scattered points."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from markupsafe import Markup
+
+from icdsl.base.units import show
+from icdsl.report.axes import Ruler, rulers
+from icdsl.report.charts import Axis, Plot, Point, Series
+from icdsl.report.drawing import markup
+from icdsl.report.drawing.markup import WIDTH, percent, tag
+
+#: Pixels. What only rises and falls with time needs less height than a curve.
+_HEIGHT, _LOW_HEIGHT = 280, 170
+#: Of the markers within a square of so many pixels, one is drawn.
+_GRAIN = 4
+#: A line with more points than this has no markers.
+_MOST_MARKERS = 64
+_DASHES = ("", "dashed", "dotted")
+#: From the back to the front.
+_DEPTH = ("steps", "faint", "dots", "line", "front", "chosen")
+
+
+@dataclass(frozen=True)
+class _Frame:
+    across: Ruler
+    up: Ruler
+    height: int
+
+    def y(self, value: float) -> float:
+        return self.height * (1 - self.up.at(value))
+
+
+def draw(plot: Plot, title: str) -> Markup:
+    series = plot.drawn
+    frame = _Frame(*rulers(plot), _LOW_HEIGHT if all(each.style == "steps" for each in series) else _HEIGHT)
+    styled = list(zip(series, _classes(series), strict=True))
+    in_depth = sorted(styled, key=lambda pair: _DEPTH.index(pair[0].style))
+    limits = [(text, frame.across.at(value)) for text, value in _limits(plot.x)]
+    ticks = [(text, frame.height * (1 - at)) for text, at in frame.up.ticks()]
+    canvas = markup.canvas(
+        f"{title}: {plot.y.label} against {plot.x.label}",
+        frame.height + 22,
+        *markup.uprights(frame.across.ticks(), frame.height),
+        *(tag("line", "grid", x2="100%", y1=y, y2=y) for _, y in ticks),
+        *(tag("text", "", text, x=-7, y=y + 4, text_anchor="end") for text, y in ticks),
+        *(tag("g", css, *_series(each, frame)) for each, css in in_depth),
+        *markup.upright_limits(limits, frame.height),
+        *(part for text, value in _limits(plot.y) for part in _level_limit(text, frame.y(value))),
+    )
+    margin = f"padding:{8 + 15 * len(limits)}px 0 0 {max((len(text) for text, _ in ticks), default=0) + 1}ch"
+    return tag(
+        "figure",
+        "",
+        markup.legend((css, each.name) for each, css in styled) if len(series) > 1 else "",
+        tag("p", "axis", f"↑ {_name(plot.y)}"),
+        tag("div", "plot", canvas, style=margin),
+        tag("p", "axis n", f"{_name(plot.x)} →"),
+    )
+
+
+def _name(axis: Axis) -> str:
+    return axis.label + " (logarithmic)" * axis.log
+
+
+def _limits(axis: Axis) -> list[tuple[str, float]]:
+    return [(f"{label}, {show(value, axis.dimension)}", value) for label, value in axis.limits if axis.holds(value)]
+
+
+def _level_limit(text: str, y: float) -> Iterator[Markup]:
+    yield tag("line", "limit", x2="100%", y1=y, y2=y)
+    yield tag("text", "strong", text, x="100%", y=y - 5, text_anchor="end")
+
+
+def _classes(series: Sequence[Series]) -> Iterator[str]:
+    """Lines differ in their dashes too, for those who cannot tell the colours apart."""
+    colours = markup.colours(dict.fromkeys(each.name for each in series if each.style not in ("faint", "chosen")))
+    lines = [each.name for each in series if each.style == "line"]
+    for each in series:
+        dashes = _DASHES[lines.index(each.name) % len(_DASHES)] if each.style == "line" else ""
+        yield " ".join(filter(None, (f"as-{each.style}", colours.get(each.name), dashes)))
+
+
+def _series(series: Series, frame: _Frame) -> Iterator[Markup]:
+    places = [(WIDTH * frame.across.at(point.x), frame.y(point.y)) for point in series.points]
+    if series.style in ("line", "front", "steps"):
+        step = "L{:.1f} {:.1f}" if series.style == "line" else "H{:.1f}V{:.1f}"
+        path = "M{:.1f} {:.1f}".format(*places[0]) + "".join(step.format(*place) for place in places[1:])
+        area = tag("path", "area", d=f"{path}V{frame.height}H{places[0][0]:.1f}z") if series.style == "steps" else ""
+        yield markup.stretched(frame.height, area, tag("path", "curve", markup.tooltip(series.name), d=path))
+    if series.style == "steps" or (series.style == "line" and len(places) > _MOST_MARKERS):
+        return
+    apart = {(x // _GRAIN, y // _GRAIN): point for (x, y), point in zip(places, series.points, strict=True)}
+    for point in apart.values():
+        yield from _marker(series, point, frame)
+
+
+def _marker(series: Series, point: Point, frame: _Frame) -> Iterator[Markup]:
+    at, y = frame.across.at(point.x), frame.y(point.y)
+    figures = f"{show(point.x, frame.across.dimension)}, {show(point.y, frame.up.dimension)}"
+    words = markup.tooltip(f"{point.label or series.name}: {figures}")
+    yield tag("circle", "", words, cx=percent(at), cy=y, r=8 if series.style == "chosen" else 3.5)
+    if series.style == "chosen":
+        anchor, shift = ("end", -10) if at > 0.5 else ("start", 10)
+        label = point.label or series.name
+        yield tag("text", "strong", label, x=percent(at), dx=shift, y=y + (22 if y < 14 else -10), text_anchor=anchor)

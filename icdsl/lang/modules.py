@@ -53,9 +53,21 @@ class Source:
         return self.modules[0]
 
 
-def read_modules(text: str, file: str, folder: Path, real: Path | None = None) -> tuple[Module, ...]:
+class Files:
+    """Where the texts and trees of files come from. An editor has unsaved texts, and trees that it has made before."""
+
+    def read(self, path: Path, named_at: Span) -> str:
+        return read_text(path, named_at=named_at, limit=limits.SPEC_BYTES)
+
+    def parse(self, text: str, file: str) -> Tree:
+        return parse(text, file)
+
+
+def read_modules(
+    text: str, file: str, folder: Path, real: Path | None = None, files: Files | None = None
+) -> tuple[Module, ...]:
     """The main file, and all that it imports. `real` is where the main file is, if it is on disk."""
-    loader = _Loader(relative=not Path(file).is_absolute())
+    loader = _Loader(files or Files(), relative=not Path(file).is_absolute())
     loader.add(text, file, folder, real, Span(file))
     return tuple(loader.modules)
 
@@ -73,8 +85,9 @@ def resolve_path(text: str, folder: Path) -> Path:
 
 
 class _Loader:
-    def __init__(self, relative: bool) -> None:
+    def __init__(self, files: Files, relative: bool) -> None:
         self.modules: list[Module] = []
+        self._files = files
         self._relative = relative
         self._done: dict[Path | None, Module | Unusable] = {}
         self._open: dict[Path | None, str] = {}
@@ -85,7 +98,7 @@ class _Loader:
         if self._size > limits.SPEC_BYTES:
             message = f"the spec, with its imports, is larger than the limit of {show(limits.SPEC_BYTES, BYTES)}"
             raise SpecError(Diagnostic("too-large", message, named_at))
-        module = Module(file, folder, parse(text, file))
+        module = Module(file, folder, self._files.parse(text, file))
         self.modules.append(module)
         self._open[real] = file
         imports = [statement for statement in module.tree.statements if isinstance(statement, Import)]
@@ -101,7 +114,7 @@ class _Loader:
             if real not in self._done:
                 self._refuse_cycles_and_excess(real, span)
                 self._done[real] = Unusable()
-                text = read_text(path, named_at=span, limit=limits.SPEC_BYTES)
+                text = self._files.read(path, span)
                 file = os.path.relpath(path) if self._relative else str(path)
                 self._done[real] = self.add(text, file, real.parent, real, span)
             elif real in self._open:

@@ -36,7 +36,7 @@ class Scan(NamedTuple):
 
 
 def scan(text: str, file: str) -> Scan:
-    found = _terminals(text, file)
+    found = terminals(text, file)
     tokens = _close_braces(_join_lines(found.tokens, found.diagnostics))
     return found._replace(tokens=tokens)
 
@@ -52,7 +52,8 @@ def _lexicon() -> tuple[re.Pattern[str], Mapping[str, str]]:
     return re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in groups.items())), literals
 
 
-def _terminals(text: str, file: str) -> Scan:
+def terminals(text: str, file: str) -> Scan:
+    """The tokens as they are written, with no regard to layout."""
     pattern, literals = _lexicon()
     found = Scan([], [], [])
     line, line_start, mistakes = 1, 0, 0

@@ -1,0 +1,136 @@
+"""A spec's tokens and comments, arranged by bracket and by line as they were written."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from icdsl.base.units import is_unit
+from icdsl.lang.tokens import Scan
+
+CLOSERS = {"": "", "{": "}", "[": "]", "(": ")"}
+
+_QUANTITY = re.compile(r"([\d_.]+(?:[eE][-+]?\d+)?)[\s\u200b\ufeff]*(.*)")
+_STRAIGHT = re.compile(r'"(?:[^"\\]|\\.)*"')
+_THOUSANDS = re.compile(r"(?:^|,)\d{1,3},\d{3}(?!\d)")
+_ENDS_A_VALUE = {"NAME", "NUMBER", "STRING", "TRUE", "FALSE", "STD", "RPAR", "RSQB"}
+
+
+class Atom(NamedTuple):
+    """A token or a comment. `lead` is the space, or none, that parts it from what comes before it on a line."""
+
+    text: str
+    lead: str
+    line: int
+
+
+@dataclass
+class Row:
+    """What starts on one line. An item is a statement, a member or an element, or the part of one on this line."""
+
+    items: list[list["Atom | Bracket"]] = field(default_factory=list)
+    #: Whether the last item is complete, or goes on in a later row.
+    ended: bool = False
+    comment: str = ""
+    #: Whether an empty line comes before it.
+    gap: bool = False
+
+
+@dataclass
+class Bracket:
+    """A pair of brackets and what they hold. The whole file is one, with an empty `text`."""
+
+    text: str
+    lead: str = ""
+    rows: list[Row] = field(default_factory=list)
+    #: The comment beside the opening bracket.
+    comment: str = ""
+    #: Whether it takes several lines.
+    spread: bool = False
+
+
+def arrange(found: Scan) -> Bracket:
+    """The tokens must be those of a file with no syntax error."""
+    return _bracket(Atom("", "", 0), iter(_atoms(found)))[0]
+
+
+def spelling(sort: str, text: str) -> str:
+    """A token as the style spells it.
+
+    >>> spelling("NUMBER", "400Gb/s"), spelling("STRING", "“ring”")
+    ('400 Gb/s', '"ring"')
+    """
+    if sort == "NUMBER" and (match := _QUANTITY.fullmatch(text)):
+        digits, unit = match.groups()
+        return f"{digits} {unit}" if unit and (is_unit(unit.partition("/")[0]) or text != digits + unit) else text
+    if sort == "STRING" and _STRAIGHT.fullmatch(straight := f'"{text[1:-1]}"'):
+        return straight
+    return text
+
+
+def _bracket(opener: Atom, atoms: Iterator[Atom]) -> tuple[Bracket, int]:
+    """Reads as far as the opener's partner, and also gives the line of that."""
+    bracket, line = Bracket(opener.text, opener.lead), opener.line
+    rows, closer = bracket.rows, CLOSERS[opener.text]
+    current: Row | None = None
+    for atom in atoms:
+        if atom.text == closer:
+            bracket.spread = atom.line > opener.line and bool(rows or bracket.comment)
+            return bracket, atom.line
+        gap = bool(rows) and atom.line > line + 1
+        if atom.text == ",":
+            if current:
+                current.ended = True
+            continue
+        if atom.text.startswith("#"):
+            owner = rows[-1] if rows else bracket
+            if atom.line == line and not owner.comment:
+                owner.comment = atom.text
+            else:
+                rows.append(Row(comment=atom.text, gap=gap))
+            line = atom.line
+            continue
+        if current is None or atom.line > line:
+            rows.append(current := Row([[]], gap=gap))
+        elif current.ended:
+            current.items.append([])
+            current.ended = False
+        piece, line = _bracket(atom, atoms) if atom.text in CLOSERS else (atom, atom.line)
+        current.items[-1].append(piece)
+    return bracket, line
+
+
+def _atoms(found: Scan) -> list[Atom]:
+    """In the order of the text, with a comma for the end of each member."""
+    atoms: list[Atom] = []
+    comments = [Atom(comment.text.rstrip(), "", comment.span.line) for comment in reversed(found.comments)]
+    previous, sign, tokens = "", False, found.tokens
+    tight = _doubtful_commas(found)
+    for index, token in enumerate(tokens):
+        sort, line = token.type, token.span.line
+        if sort == "LBRACE":
+            # It joins its heading, and comments between the two follow it.
+            line = atoms[-1].line
+        while comments and (comments[-1].line < line or sort == "$END"):
+            atoms.append(comments.pop())
+        if index in tight or index - 1 in tight:
+            atoms[-1] = atoms[-1]._replace(text=atoms[-1].text + spelling(sort, token.text))
+        elif sort != "$END":
+            joined = sign or previous == "DOT" or sort in ("DOT", "COLON") or (previous, sort) == ("NAME", "LPAR")
+            atoms.append(Atom("," if sort == "END" else spelling(sort, token.text), "" if joined else " ", line))
+        sign, previous = sort in ("PLUS", "MINUS") and previous not in _ENDS_A_VALUE, sort
+    return atoms
+
+
+def _doubtful_commas(found: Scan) -> set[int]:
+    """The indexes of commas such as that of `[8,192]`. A space after one would hide the warning about it."""
+    runs: list[tuple[list[int], str]] = []
+    tokens = found.tokens
+    for index in (index for index, token in enumerate(tokens) if token.type == "COMMA" and found.diagnostics):
+        before, after = tokens[index - 1], tokens[index + 1]
+        touching = (after.span.line, after.span.column) == (before.span.line, before.span.column + len(before.text) + 1)
+        if touching and before.text.isdigit() and after.type == "NUMBER":
+            commas, text = runs.pop() if runs and runs[-1][0][-1] == index - 2 else ([], before.text)
+            commas.append(index)
+            runs.append((commas, f"{text},{after.text}"))
+    return {index for commas, text in runs if _THOUSANDS.search(text) for index in commas}

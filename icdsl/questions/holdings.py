@@ -1,18 +1,30 @@
 """The nodes of a domain, or of a cluster that is in none, with their identifiers."""
 
+from dataclasses import replace
+
 from icdsl.base.diagnostics import Diagnostic, SpecError, raise_errors
 from icdsl.graphs.inventory import all_hosts, inventory_of
 from icdsl.spec import Cluster
 from icdsl.spec.domain import Domain
+from icdsl.spec.schema import Origin
 from icdsl.trust.holdings import Holding, identified
 from icdsl.trust.identifiers import local_authority
+from icdsl.trust.refusals import blaming
 
 
 def holdings_of(owner: Cluster | Domain) -> tuple[Holding, ...]:
     """What is revoked is still among them. Raises SpecError."""
     if isinstance(owner, Cluster):
         return declared_holdings(local_authority(owner.name), (owner,))
-    return declared_holdings(owner.authority, owner.clusters or ())
+    if owner.inventory is None:
+        with blaming(owner, "clusters"):
+            return declared_holdings(owner.authority, owner.clusters or ())
+    from icdsl.trust.signed import trust
+
+    # What is later found wrong with a cluster is shown where its inventory is named.
+    origin = owner.origin and Origin(owner.origin.fields.get("inventory", owner.origin.span), {})
+    holdings = trust(owner, None).verified.statement.holdings
+    return tuple(replace(each, cluster=replace(each.cluster, origin=origin)) for each in holdings)
 
 
 def declared_holdings(authority: str, clusters: tuple[Cluster, ...]) -> tuple[Holding, ...]:

@@ -9,6 +9,7 @@ from icdsl.base.diagnostics import Diagnostic
 from icdsl.spec import Cluster
 from icdsl.spec.hosts import Host
 from icdsl.trust import identifiers
+from icdsl.trust.refusals import quoted, refusal
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +50,13 @@ def identified(authority: str, clusters: Sequence[tuple[Cluster, Sequence[Host]]
     def identifier(cluster: Cluster, name: str) -> str:
         return _qualified(authority, cluster, name) if uses[name] > 1 else identifiers.of_node(authority, name)
 
-    return [tuple(Resource(identifier(cluster, host.name), host) for host in hosts) for cluster, hosts in clusters]
+    found = [tuple(Resource(identifier(cluster, host.name), host) for host in hosts) for cluster, hosts in clusters]
+    for name, count in Counter(each.identifier for resources in found for each in resources).most_common(1):
+        if count > 1:
+            raise refusal(
+                "duplicate-identifier", f"{count} nodes would be {quoted(name)}", "give each a name of its own"
+            )
+    return found
 
 
 def _qualified(authority: str, cluster: Cluster, node: str) -> str:

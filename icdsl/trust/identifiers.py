@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from hashlib import sha256
 
+from icdsl.trust.refusals import quoted, refusal
+
 SCHEME = "spiffe://"
 #: Characters of an identifier, and of the domain's name in it.
 LONGEST, LONGEST_AUTHORITY = 2048, 255
@@ -47,6 +49,16 @@ def fault(identifier: str) -> str | None:
         if odd := _NOT_IN_SEGMENT.search(segment):
             return _stray(odd[0])
     return None
+
+
+def check(identifier: str, authority: str | None = None) -> None:
+    """Raises SpecError unless it is an identifier, and one of the domain `authority` if that is given."""
+    if cause := fault(identifier):
+        example = f"write, for example, `{of_node(authority or 'east.example', 'dgx-0')}`"
+        raise refusal("malformed-identifier", f"{quoted(identifier)} is not an identifier: {cause}", example)
+    if authority not in (None, authority_of(identifier)):
+        message = f"{quoted(identifier)} is outside the domain `{authority}`"
+        raise refusal("outside-domain", message, "a domain speaks only for its own resources")
 
 
 def _stray(character: str) -> str:

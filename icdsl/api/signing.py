@@ -1,0 +1,38 @@
+"""What the owner of clusters signs of them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
+
+from icdsl.graphs.surveyed import surveyed
+from icdsl.questions.holdings import declared_holdings
+from icdsl.spec import Cluster
+from icdsl.trust.holdings import Holding
+from icdsl.trust.payload import Statement
+
+
+def statement_about(
+    clusters: Sequence[Cluster], domain: str, version: int, issued_at: datetime, expires: datetime
+) -> Statement:
+    """All that a plan needs of the clusters, with what their files hold written in. Raises SpecError."""
+    holdings = declared_holdings(domain, tuple(clusters))
+    return Statement(domain, version, issued_at, expires, tuple(map(_self_contained, holdings)))
+
+
+def _self_contained(holding: Holding) -> Holding:
+    """An imported cluster keeps no `nodes`: its reader derives them from the resources, as its owner would."""
+    cluster = holding.cluster
+    imported, assumed = cluster.inventory is not None, list[str]()
+    if cluster.fabric and cluster.fabric.file:
+        if imported:
+            from icdsl.graphs.declaring import declared
+
+            cluster, assumed = declared(cluster, [each.host for each in holding.resources])
+        cluster, assumptions, _ = surveyed(cluster)
+        # A file of cables changes the fabric alone, and one of a node's inside changes the nodes.
+        imported = imported and bool(cluster.fabric and cluster.fabric.links)
+        assumed = [*([] if imported else assumed), *assumptions]
+    if imported:
+        cluster = replace(cluster, nodes=(), exclude=None)
+    cluster = replace(cluster, inventory=None, types=(), running=())
+    return replace(holding, cluster=cluster, assumptions=(*holding.assumptions, *assumed))

@@ -1,0 +1,93 @@
+"""What a domain signs, and how it is written. docs/trust.md gives the format, and `reading` reads it."""
+
+import json
+from collections.abc import Hashable
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, TypeVar
+
+from icdsl.spec import Node
+from icdsl.spec.hosts import DeviceType, Host, Tenant
+from icdsl.spec.plain import to_plain
+from icdsl.trust.clock import written
+from icdsl.trust.holdings import Holding
+
+PAYLOAD_TYPE = "application/vnd.icdsl.inventory.v1+json"
+#: The `health` of a node that takes work.
+UP = "up"
+#: Decimal places of what is free or used of CPUs and memory, so that taking one from the capacity gives the other.
+PLACES = 9
+
+Item = TypeVar("Item", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Statement:
+    """What a domain says that it has. Its clusters name no file."""
+
+    domain: str
+    version: int
+    issued_at: datetime
+    expires: datetime
+    holdings: tuple[Holding, ...]
+
+
+def payload_of(statement: Statement) -> bytes:
+    devices: dict[DeviceType, int] = {}
+    nodes: dict[Node, int] = {}
+    resources = [
+        {
+            "id": each.identifier,
+            "cluster": holding.cluster.name,
+            "name": each.host.name,
+            "type": each.host.type and _index(nodes, each.host.type),
+            **_state(each.host, devices),
+        }
+        for holding in statement.holdings
+        for each in holding.resources
+    ]
+    document = {
+        "domain": statement.domain,
+        "version": statement.version,
+        "issued_at": written(statement.issued_at),
+        "expires": written(statement.expires),
+        "clusters": [to_plain(holding.cluster) for holding in statement.holdings],
+        "device_types": list(map(_device_type, devices)),
+        "node_types": list(map(to_plain, nodes)),
+        "assumptions": list(dict.fromkeys(each for holding in statement.holdings for each in holding.assumptions)),
+        "resources": resources,
+    }
+    return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
+
+
+def _state(host: Host, types: dict[DeviceType, int]) -> dict[str, Any]:
+    lists = {"taints": host.taints, "partitions": host.partitions, "running": list(map(tenant_entry, host.running))}
+    return {
+        "capacity": {
+            "devices": [_index(types, each) for each in host.devices],
+            "cpus": host.cpus,
+            "memory": host.memory,
+        },
+        "free": {
+            "devices": host.free,
+            "cpus": None if host.cpus is None else round(host.cpus - host.used_cpus, PLACES),
+            "memory": None if host.memory is None else round(host.memory - host.used_memory, PLACES),
+        },
+        "health": host.down or UP,
+        "place": {"leaf": host.leaf, "pod": host.pod},
+        **{key: items for key, items in lists.items() if items},
+    }
+
+
+def tenant_entry(tenant: Tenant) -> dict[str, Any]:
+    held = {"devices": list(tenant.devices), "share": tenant.share, "cpus": tenant.cpus, "memory": tenant.memory}
+    return {"name": tenant.name, **held, "account": tenant.account, "movable": tenant.movable}
+
+
+def _device_type(each: DeviceType) -> dict[str, Any]:
+    names = {"name": each.name, "aliases": each.aliases, "resource": each.resource}
+    return {"kind": each.kind, **names, "device": to_plain(each.device)}
+
+
+def _index(table: dict[Item, int], item: Item) -> int:
+    return table.setdefault(item, len(table))

@@ -61,9 +61,11 @@ class Training:
     def inner_bytes(self, operator: Operator, splits: Splits) -> Floats:
         """The tensors between an operator's matrices on one device, such as queries or the MLP's wide values."""
         whole = sum(matrix.outputs for matrix in operator.matrices if matrix.divided == "nothing")
-        values = self.tokens(splits) * _inner_width(operator.matrices) / splits.tensor + self.own_tokens(splits) * whole
+        values = (
+            self.tokens(splits) * divided_width(operator.matrices) / splits.tensor + self.own_tokens(splits) * whole
+        )
         if experts := operator.experts:
-            values += self.routed_tokens(experts.top_k, splits) * _inner_width(experts.matrices) / splits.expert_tensor
+            values += self.routed_tokens(experts.top_k, splits) * divided_width(experts.matrices) / splits.expert_tensor
         return VALUE_BYTES * values
 
     def score_count(self, heads: int, splits: Splits) -> Floats:
@@ -77,6 +79,7 @@ def shard(matrix: Matrix, degree: Amount) -> tuple[Amount, Amount]:
     return inputs, matrix.outputs / degree if matrix.divided == "outputs" else matrix.outputs
 
 
-def _inner_width(matrices: tuple[Matrix, ...]) -> int:
+def divided_width(matrices: tuple[Matrix, ...]) -> int:
+    """The values of one token on the sides of these matrices that tensor parallelism divides."""
     widths = ({"outputs": matrix.outputs, "inputs": matrix.inputs}.get(matrix.divided, 0) for matrix in matrices)
     return sum(widths)

@@ -14,6 +14,7 @@ _SERVING_FIELDS = (
     "serving",
     "matmul_efficiency",
     "fp8_efficiency",
+    "cast_passes",
     "attention_efficiency",
     "elementwise_passes",
     "routing_passes",
@@ -34,11 +35,22 @@ def _time(help: str) -> Any:
 class Serving(Block):
     """How an engine batches requests, and what its host adds to the kernels' time."""
 
-    batch_tokens: int = setting("The most tokens in one step. A longer prompt runs in chunks.", default=8192)
+    batch_tokens: int = setting(
+        "The most tokens of prompts in one step. A longer prompt runs in chunks.", default=8192, maximum=2**20
+    )
     memory_share: float = _share("Part of a device's memory for weights, workspace and cache.", 0.9)
     step_overhead: float = _time("Fixed time of each step.")
-    token_overhead: float = _time("Time to sample and deliver each token.")
+    token_overhead: float = _time("Time that sampling each token adds to its step.")
     request_overhead: float = _time("Time to receive a request and begin its reply.")
+    launch_time: float = _time("The host's time to launch each kernel of a step with a prompt, beside the device.")
+    delivery_time: float = _time("The host's time to send each token to its user, beside the device.")
+    reduce_latency: float | None = setting(
+        "Fixed time of its own all-reduce among up to 8 devices of a scale-up domain, if it has one.", TIME, minimum=0
+    )
+    expert_efficiency: float = _share("The rate of experts' grouped products over that of a dense one.", 1.0)
+    expert_diversity: float = _share("Part of a batch's tokens that choose experts independently of the others.", 1.0)
+    burst_tokens: float = setting("Under load, tokens of prompts that a new request finds ahead.", default=0, minimum=0)
+    burst_share: float = _share("Part of the other running requests that it finds ahead as well.", 0)
 
 
 @dataclass(frozen=True, kw_only=True)

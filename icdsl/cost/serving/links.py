@@ -8,6 +8,9 @@ from icdsl.collectives import Network, Traffic
 from icdsl.cost.serving.service import Layout
 from icdsl.cost.split import Ints
 
+#: An engine's own all-reduce has each device read all of its peers, and is used among no more than these.
+MOST_DIRECT = 8
+
 
 @dataclass(frozen=True)
 class Links:
@@ -15,19 +18,20 @@ class Links:
 
     #: The collective library's, in every tensor group at once.
     all_reduce: Traffic | None = None
-    #: Each device to the next of its tensor group by the transport alone, if one scale-up domain holds each group.
+    #: Each device to the next of its tensor group by the transport alone, if the engine can use its own all-reduce.
     direct: Traffic | None = None
     #: Each device to its like in the next stage.
     onward: Traffic | None = None
 
 
 def links_of(network: Network, devices: Ints, layout: Layout) -> Links:
-    """`devices` are in rank order: the first stage's tensor group, then the next's."""
-    groups = np.asarray(devices, np.int64).reshape(layout.pipeline, layout.tensor)
-    onward = network.sends(groups[:-1].ravel(), groups[1:].ravel()) if layout.pipeline > 1 else None
+    """`devices` are [rank], or [replica, rank] for like replicas that contend. A stage's ranks are consecutive."""
+    ranks = np.asarray(devices, np.int64).reshape(-1, layout.pipeline, layout.tensor)
+    groups = ranks.reshape(-1, layout.tensor)
+    onward = network.sends(ranks[:, :-1].ravel(), ranks[:, 1:].ravel()) if layout.pipeline > 1 else None
     if layout.tensor == 1:
         return Links(onward=onward)
     domains = network.topology.terminal_domain[groups]
-    near = (domains == domains[:, :1]).all()
+    near = layout.tensor <= MOST_DIRECT and (domains == domains[:, :1]).all()
     direct = network.flows(groups.ravel(), np.roll(groups, -1, axis=1).ravel()) if near else None
     return Links(network.collective("all_reduce", groups), direct, onward)

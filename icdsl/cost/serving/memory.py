@@ -6,7 +6,7 @@ import numpy as np
 
 from icdsl.cost.serving.service import WIDTHS, Layout, Service, stages
 from icdsl.cost.split import Floats
-from icdsl.cost.training import shard
+from icdsl.cost.training import divided_width, shard
 from icdsl.graphs.model import VALUE_BYTES, Matrix, Operator
 from icdsl.readers.transformer import Transformer
 
@@ -88,10 +88,6 @@ def inner_width(operator: Operator, layout: Layout) -> float:
     if experts := operator.experts:
         width += experts.top_k * divided_width(experts.matrices)
     return width / layout.tensor
-
-
-def divided_width(matrices: tuple[Matrix, ...]) -> int:
-    return sum({"outputs": matrix.outputs, "inputs": matrix.inputs}.get(matrix.divided, 0) for matrix in matrices)
 
 
 def weight_width(operator: Operator, service: Service) -> float:

@@ -1,6 +1,11 @@
-"""A replica under a closed loop of requests: as one ends, another arrives."""
+"""A replica under a closed loop of requests: as one ends, another arrives.
+
+While a request lives, every other running request has its prompt prefilled once. Requests arrive in bursts, so some
+of those prompts are ahead of its own and delay its first token. The rest ride in the steps that decode it.
+"""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -21,7 +26,9 @@ Role = Literal["both", "prefill", "decode"]
 class Load:
     """A replica's figures, with an element for each concurrency."""
 
+    #: The requests that have room. The others wait for their first token.
     running: Floats
+    #: For a replica that only decodes, that wait alone.
     first_token_time: Floats
     token_time: Floats
     requests_per_second: Floats
@@ -33,29 +40,101 @@ class Replica:
     def __init__(self, service: Service, layout: Layout, links: "Links", role: Role = "both") -> None:
         self.service, self.layout, self.links, self.role = service, layout, links, role
         self.memory = memory_of(service, layout, service.prompt + (role != "prefill") * service.output)
-        self.room = min(self.memory.room, service.engine.batch_tokens)
+        batch = service.engine.batch_tokens
+        #: The steps that a prompt takes, and the prompts that a full step holds.
+        self._chunks, self._full = max(1, service.prompt / batch), max(1, batch / service.prompt)
+        # Steps take in prompts only so fast, and no more requests can run than that keeps supplied.
+        supplied = 1 + int(layout.pipeline * service.output * batch / service.prompt) if role == "both" else batch
+        #: The requests that can run at once; none if the weights leave no room for one cache.
+        self.room = min(self.memory.room, batch, supplied)
 
     @property
     def unloaded_first_token_time(self) -> float:
         return float(self.load(1).first_token_time[0])
 
     def load(self, concurrency: ArrayLike) -> Load:
-        service, asked = self.service, np.atleast_1d(np.asarray(concurrency, np.float64))
-        running = np.minimum(asked, max(self.room, 1))
-        prefill = self._time(np.zeros(1), np.array([service.prompt])) * (self.role != "decode")
-        if self.role == "prefill":
-            first = service.engine.request_overhead + prefill * asked
-            return Load(running, first, 0 * first, asked / first, 0 * first, self.memory.peak(running))
-        token = self._time(np.maximum(running / self.layout.pipeline, 1), 0 * running)
-        token = token + (running - 1) * prefill / service.output / self.layout.pipeline
-        rate = running / (prefill + service.output * token)
-        first = prefill + (asked - running) / rate
-        return Load(running, first, token, rate, rate * service.output, self.memory.peak(running))
+        """A replica with no room is priced as if it had room for one request."""
+        asked = np.atleast_1d(np.asarray(concurrency, np.float64))
+        running, output = np.minimum(asked, max(self.room, 1)), self.service.output * (self.role != "prefill")
+        first, token = self._prefilling(running) if self.role == "prefill" else self._decoding(running)
+        # Prefill yields the first token.
+        rate = running / (first + max(output - 1, self.role == "decode") * token)
+        return Load(running, first + (asked - running) / rate, token, rate, rate * output, self.memory.peak(running))
 
     def breakdown(self, concurrency: int) -> dict[str, float]:
-        one = np.ones(1)
-        batch = (0 * one, one * self.service.prompt) if self.role == "prefill" else (one * concurrency, 0 * one)
-        return {name: float(each.sum()) for name, each in step(self.service, self.layout, self.links, *batch).items()}
+        """The seconds of `token_time` by cause or, for a replica that only prefills, those of `first_token_time`."""
+        load, chunks = self.load(concurrency), self._chunks
+        if self.role == "prefill":
+            causes = self._causes(np.zeros(1), np.full(1, self.service.prompt / chunks))
+            times = {cause: float(self._latency(each)[0]) for cause, each in causes.items()}
+            shrink = self._alone / sum(times.values())
+            times = {cause: seconds * shrink for cause, seconds in times.items()}
+            times["host"] += self.service.engine.request_overhead
+            return times | {"waiting": max(0.0, float(load.first_token_time[0]) - sum(times.values()))}
+        causes = self._causes(load.running / self._in_flight(load.running), np.zeros(1))
+        times = {cause: float(each.sum()) for cause, each in causes.items()}
+        return times | {"waiting": max(0.0, float(load.token_time[0]) - sum(times.values()))}
 
-    def _time(self, decodes: Floats, prefills: Floats) -> Floats:
-        return np.asarray(sum(step(self.service, self.layout, self.links, decodes, prefills).values())).sum(0)
+    def _prefilling(self, running: Floats) -> tuple[Floats, Floats]:
+        """Each stage works on an equal part of the requests, and one more part is on its way in."""
+        together = np.clip(running / (self.layout.pipeline + 1), 1, self._full)
+        times = self._stage_times(0 * running, together * self.service.prompt / self._chunks)
+        busy = running / together * self._chunks * times.max(0)
+        return np.maximum(self.service.engine.request_overhead + self._latency(times), busy), 0 * running
+
+    def _decoding(self, running: Floats) -> tuple[Floats, Floats]:
+        service, in_flight = self.service, self._in_flight(running)
+        times = self._stage_times(running / in_flight, 0 * running)
+        bare = np.maximum(times.sum(0), in_flight * times.max(0))
+        if self.role == "decode":
+            return 0 * running, bare
+        ahead = self._ahead(running)
+        stall = self._stall(running, (running - 1 - ahead) / service.output, times)
+        # The others keep the device busy, so a new prompt waits out one of their steps.
+        waiting = ahead * self._batched + (1 - 1 / running) * bare + stall
+        return service.engine.request_overhead + self._alone + waiting, bare + stall
+
+    def _ahead(self, running: Floats) -> Floats:
+        """The prompts that a new request finds before its own: those of its burst, and never half of all."""
+        engine, others = self.service.engine, running - 1
+        burst = engine.burst_tokens / self.service.prompt + engine.burst_share * others
+        return np.asarray(burst * others / np.maximum(np.hypot(2 * burst, others), np.finfo(float).tiny))
+
+    def _stall(self, running: Floats, prompts: Floats, bare: Floats) -> Floats:
+        """What so many `prompts` for each token add to its time. `bare` [stage, batch] is a step with none."""
+        in_flight = self._in_flight(running)
+        together = np.clip(prompts / in_flight, 1, self._full)
+        added = self._stage_times(running / in_flight, together * self.service.prompt / self._chunks) - bare
+        groups = prompts / together
+        # Batches keep their order round a pipeline, so all are held up if any one has a prompt.
+        held_up = 1 - (1 - np.minimum(groups / in_flight, 1)) ** in_flight
+        return np.maximum(groups * self._chunks * added.max(0), held_up * self._latency(added))
+
+    @cached_property
+    def _alone(self) -> float:
+        """One prompt through an idle replica."""
+        return float(self._latency(self._prompt_times)[0])
+
+    @cached_property
+    def _batched(self) -> float:
+        """The slowest stage's time for each prompt, in full steps."""
+        return float(self._prompt_times[:, 1].max() * self._chunks / self._full)
+
+    @cached_property
+    def _prompt_times(self) -> Floats:
+        """[stage, 2]: a step with one prompt's chunk, and a full step."""
+        return self._stage_times(np.zeros(2), np.array([1, self._full]) * self.service.prompt / self._chunks)
+
+    def _latency(self, times: Floats) -> Floats:
+        """A prompt's chunks follow one another through the stages, each of which takes `times` [stage, batch]."""
+        return np.asarray(times.sum(0) + (self._chunks - 1) * times.max(0))
+
+    def _in_flight(self, running: Floats) -> Floats:
+        """The batches into which a pipeline divides the running requests."""
+        return np.minimum(running, self.layout.pipeline)
+
+    def _stage_times(self, decodes: Floats, prefills: Floats) -> Floats:
+        return np.asarray(sum(self._causes(decodes, prefills).values()))
+
+    def _causes(self, decodes: Floats, prefills: Floats) -> dict[str, Floats]:
+        return step(self.service, self.layout, self.links, decodes, prefills)

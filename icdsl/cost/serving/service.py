@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 
@@ -93,7 +94,7 @@ def stage_layers(layers: int, pipeline: int) -> tuple[int, ...]:
     return tuple(each + (pipeline - 1 - rest <= stage < pipeline - 1) for stage in range(pipeline))
 
 
-@cache
+@lru_cache(maxsize=256)
 def stages(model: Transformer, pipeline: int) -> tuple[tuple[Operator, ...], Ints]:
     """The model's distinct operators, and [stage, operator] how many of each a stage runs."""
     chain = list(operators(model).values())
@@ -143,5 +144,5 @@ def validate_device(owner: Block, device: Device, precision: str) -> Iterator[Di
         yield owner.diagnostic("precision", "unsupported-precision", message, remedy)
 
 
-def _stand_ins(device: Device) -> dict[str, object]:
+def _stand_ins(device: Device) -> dict[str, Any]:
     return {name: getattr(catalogue("h100"), name) for name in KERNEL_FIELDS if getattr(device, name) is None}

@@ -13,8 +13,10 @@ from icdsl.lang.conversion import bits_warning, check_dimension, convert, locate
 from icdsl.lang.expressions import Scope
 from icdsl.lang.syntax import Assignment, Braces, Require, Word, through
 from icdsl.lang.values import Failed, Object, Quantity, describe_value
+from icdsl.lang.varying import VARY, read_vary
 from icdsl.spec.document import KINDS
 from icdsl.spec.schema import Block, Field, Origin, Question, Requirement, Rule, fields_of, item_options, leaves
+from icdsl.spec.study import Study, Vary
 from icdsl.spec.validation import a, describe, either, missing, unknown_metric, word_for
 
 
@@ -32,9 +34,14 @@ def _build(
     base = _base(braces, classes, scope) if braces.base else inherited
     cls = (base.cls if isinstance(base, Failed) else base and type(base)) or classes[0]
     draft = _Draft(cls, base, braces, scope)
-    for member in braces.members:
+    for member in sorted(braces.members, key=_follows_ask) if cls is Study else braces.members:
         draft.add(member)
     return draft.finish(name)
+
+
+def _follows_ask(member: syntax.Member) -> bool:
+    """A study's requirements and `vary` are read last, since what they mean depends on its `ask`."""
+    return isinstance(member, Require) or (isinstance(member, Braces) and member.head.text == VARY)
 
 
 def _base(braces: Braces, classes: tuple[type[Block], ...], scope: Scope) -> Block | Failed:
@@ -85,6 +92,11 @@ class _Draft:
             self._refuse(hints.unknown_field(self._cls, word))
         elif isinstance(member, Assignment):
             self._assign(member, self._fields[word.text])
+        elif self._fields[word.text].rule.holds_params:
+            self._claim(word, None)
+            inherited = self._values.get(word.text)
+            vary = read_vary(member, inherited if isinstance(inherited, Vary) else None, self._scope)
+            self._set(self._fields[word.text], vary, member.span)
         else:
             self._nest(member, self._fields[word.text])
 
@@ -150,11 +162,14 @@ class _Draft:
             message, remedy = f"{a(word_for(self._cls))} cannot have a requirement", f"move it to a question: {kinds}"
             return self._refuse(Diagnostic("misplaced-requirement", message, name.span, remedy))
         self._claim(Word("require", name.span), name)
-        known = self._cls.METRICS.get(metric.text)
+        cls: type = type(self._values.get("ask")) if self._cls is Study else self._cls
+        if not issubclass(cls, Question):
+            return self._refuse()
+        known = cls.METRICS.get(metric.text)
         target = Field(metric.text, "", (float,), Rule("", known.dimension), None) if known else None
         value = self._scope.evaluate(expression, target)
         if known is None:
-            return self._refuse(replace(unknown_metric(self._cls, metric.text), span=metric.span))
+            return self._refuse(replace(unknown_metric(cls, metric.text), span=metric.span))
         if isinstance(value, Failed):
             return self._refuse()
         if not isinstance(value, Quantity):

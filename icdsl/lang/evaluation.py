@@ -14,6 +14,7 @@ from icdsl.lang.modules import Definition, Module, Source
 from icdsl.lang.params import Given
 from icdsl.lang.syntax import Braces, Expression, Param, references
 from icdsl.lang.values import Failed, Object, Value, settled
+from icdsl.lang.varying import varied_in
 from icdsl.spec.document import KINDS, Spec
 from icdsl.spec.schema import Block, Question, fields_of
 
@@ -24,9 +25,7 @@ Needs = Iterator[tuple[Definition, Span]]
 
 def evaluate(source: Source, check: Check | None = None) -> Spec:
     """Raises `SpecError` with every independent error, in the order of the text."""
-    main = source.main
-    given = {name: Given(name, value, False) for name, value in source.params.items()}
-    given |= {name: Given(name, text, True) for name, text in source.settings.items()}
+    main, given = source.main, given_in(source)
     evaluator = Evaluator(main, given)
     run = evaluator.run
     with suppress(Abandoned):
@@ -55,12 +54,18 @@ def evaluate(source: Source, check: Check | None = None) -> Spec:
     return Spec(declarations, saved, warnings, source)
 
 
+def given_in(source: Source) -> dict[str, Given]:
+    given = {name: Given(name, value, False) for name, value in source.params.items()}
+    return given | {name: Given(name, text, True) for name, text in source.settings.items()}
+
+
 class Evaluator:
     """Keeps its own stack, so that no chain of names can overflow Python's."""
 
-    def __init__(self, main: Module, given: dict[str, Given]) -> None:
-        self.run = Run()
-        self._main, self._given = main, given
+    def __init__(self, main: Module, given: dict[str, Given], varied: dict[Definition, Given] | None = None) -> None:
+        """`varied` wins over `given`, and may reach the params of imported files. Both are in the scope of `main`."""
+        self.run = Run(main)
+        self._main, self._given, self._varied = main, given, varied or {}
         #: The length of the longest chain of names under each definition.
         self._heights: dict[Definition, int] = {}
         self._catalogue: set[Module] = set()
@@ -87,10 +92,11 @@ class Evaluator:
     def _steps(self, definition: Definition) -> Needs:
         """Yields what the definition needs, and goes on when that has been evaluated."""
         statement, module = definition.statement, definition.module
-        scope = Scope(self.run, module, module.folder)
-        yield from self._needs(definition, statement)
+        scope = Scope(self.run, module, module.folder, definition)
+        yield from self._needs(definition, statement, module)
         value: Value
         if isinstance(statement, Braces):
+            yield from varied_in(statement, module)
             name = module.prefix + definition.name.text
             block = declare(statement, name, scope)
             value = block if isinstance(block, Failed) else Object(statement.span, block, name)
@@ -99,10 +105,11 @@ class Evaluator:
             try:
                 sample = params.sample_of(value, statement.value.span)
                 given = self._given.get(definition.name.text) if module is self._main else None
-                if given and not has_failed(value):
-                    parsed = params.parse_given(given, value, sample, module.folder)
+                if (given := self._varied.get(definition, given)) and not has_failed(value):
+                    scope = Scope(self.run, self._main, self._main.folder)
+                    parsed = params.parse_given(given, value, sample, scope.folder)
                     for expression in params.expressions_in(parsed):
-                        yield from self._needs(definition, expression)
+                        yield from self._needs(definition, expression, scope.module)
                     value = params.evaluate_given(given, parsed, sample, statement.name.span, scope)
                     if sample is None and params.needs_its_text(value):
                         self._saved_as_given[definition] = given.value
@@ -111,13 +118,14 @@ class Evaluator:
                 value = self.run.report(*error.diagnostics)
         self.run.values[definition] = value
 
-    def _needs(self, definition: Definition, node: Braces | Param | Expression) -> Needs:
+    def _needs(self, definition: Definition, node: Braces | Param | Expression, module: Module) -> Needs:
         for reference in references(node):
-            needed = locate(reference, definition.module)[0]
+            needed = locate(reference, module)[0]
             if reference.words[0].text == "std" and len(reference.words) > 1:
                 self._use_catalogue(reference.words[1].text)
             if isinstance(needed, Definition):
                 yield needed, reference.span
+                self.run.needs.setdefault(definition, {})[needed] = None
                 self._heights[definition] = max(self._heights.get(definition, 0), self._heights.get(needed, 0) + 1)
                 if self._heights[definition] > limits.CHAIN:
                     message = f"this is past the limit of {limits.CHAIN:,} names that each depend on the next"

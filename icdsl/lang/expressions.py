@@ -14,6 +14,7 @@ from icdsl.lang.syntax import Expression, Reference, Word, through
 from icdsl.lang.values import Failed, Flag, List, Object, Quantity, Text, Value, describe_value, from_field, make_list
 from icdsl.spec.model import Model
 from icdsl.spec.schema import Block, Field, fields_of, leaves
+from icdsl.spec.study import Vary
 
 
 class Abandoned(Exception):
@@ -24,7 +25,12 @@ class Abandoned(Exception):
 class Run:
     """What one evaluation of a spec has found so far."""
 
+    main: Module
     values: dict[Definition, Value] = field(default_factory=dict)
+    #: The definitions that each names.
+    needs: dict[Definition, dict[Definition, None]] = field(default_factory=dict)
+    #: What stands in for a study's `vary`, when one of its points is evaluated.
+    vary: Vary | None = None
     diagnostics: list[Diagnostic] = field(default_factory=list)
     #: Each string that a field took as a path, with its folder.
     paths: set[tuple[str, Path]] = field(default_factory=set)
@@ -68,6 +74,7 @@ class Scope:
     run: Run
     module: Module
     folder: Path
+    definition: Definition | None = None
 
     def evaluate(self, expression: Expression, target: Field | None = None) -> Value:
         """`target`, the field that the value is for, only makes messages better."""
@@ -133,7 +140,7 @@ class Scope:
             raise SpecError(Diagnostic("wrong-type", message, reference.span, remedy))
         value = self.run.values.get(meaning, Failed()) if isinstance(meaning, Definition) else Failed()
         if isinstance(meaning, Definition) and meaning.module is not self.module and not meaning.module.prefix:
-            value = _seen_through(value, ".".join(word.text for word in reference.words[: count - 1]))
+            value = seen_through(value, ".".join(word.text for word in reference.words[: count - 1]))
         for word in reference.words[count:]:
             value = self._member(value, word)
         self.run.copy(value.size if isinstance(value, List) else 0, reference.span)
@@ -155,6 +162,9 @@ class Scope:
         if word.text not in fields_of(type(block)):
             raise SpecError(hints.unknown_field(type(block), word))
         declared = fields_of(type(block))[word.text]
+        if declared.rule.holds_params:
+            remedy = "put the list in a `param`, and name that in both places"
+            raise SpecError(Diagnostic("wrong-type", f"`{word.text}` has no value to read", word.span, remedy))
         stored = self._stored(block, declared.attribute)
         if stored is None:
             message, remedy = (
@@ -227,10 +237,10 @@ def has_failed(value: Value) -> bool:
     return isinstance(value, Failed) or (isinstance(value, List) and any(map(has_failed, value.items)))
 
 
-def _seen_through(value: Value, alias: str) -> Value:
+def seen_through(value: Value, alias: str) -> Value:
     """A value of an imported file, with its references as the importer would write them."""
     if isinstance(value, List):
-        return replace(value, items=tuple(_seen_through(item, alias) for item in value.items))
+        return replace(value, items=tuple(seen_through(item, alias) for item in value.items))
     if isinstance(value, Object) and not value.written.startswith("std."):
         return replace(value, written=f"{alias}.{value.written}")
     return value

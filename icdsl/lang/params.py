@@ -121,25 +121,32 @@ def evaluate_given(given: Given, parsed: Parsed, sample: Value | None, declared:
             return make_list([evaluated(item) for item in part], span)
         return part if isinstance(part, Quantity | Text | Flag | Object) else scope.evaluate(part)
 
-    def checked(value: Value) -> Value:
+    def placed(value: Value) -> Value:
         if isinstance(value, List):
-            return replace(value, items=tuple(map(checked, value.items)))
-        if isinstance(value, Quantity) and isinstance(sample, Quantity):
-            check_dimension(value, NUMBER if sample.scaled and value.dimension == NUMBER else sample.dimension, subject)
-            return replace(sample, span=value.span, amount=value.amount)
-        if sample and not _alike(value, sample):
-            message = f"{subject} is {_sort(sample)}, but this is {describe_value(value)}"
-            raise SpecError(Diagnostic("wrong-type", message))
+            return replace(value, items=tuple(map(placed, value.items)))
         if isinstance(value, Text) and given.typed and value.span.file == span.file:
             return replace(value, folder=_typed_folder(value))
         return value
 
-    span, subject = given.span, f"the param `{given.name}`"
+    span = given.span
     try:
-        return checked(evaluated(parsed))
+        return placed(conformed(evaluated(parsed), sample, given.name))
     except SpecError as error:
         related = ((declared, "declared here"),)
         raise SpecError(*(replace(found, span=span, related=related) for found in error.diagnostics)) from None
+
+
+def conformed(value: Value, sample: Value | None, name: str) -> Value:
+    """The value as the param `name` takes it. Raises `SpecError`, with no place, unless it is like the sample."""
+    subject = f"the param `{name}`"
+    if isinstance(value, List):
+        return replace(value, items=tuple(conformed(item, sample, name) for item in value.items))
+    if isinstance(value, Quantity) and isinstance(sample, Quantity):
+        check_dimension(value, NUMBER if sample.scaled and value.dimension == NUMBER else sample.dimension, subject)
+        return replace(sample, span=value.span, amount=value.amount)
+    if sample and not _alike(value, sample):
+        raise SpecError(Diagnostic("wrong-type", f"{subject} is {_sort(sample)}, but this is {describe_value(value)}"))
+    return value
 
 
 def as_json(value: Value, folder: Path, paths: set[tuple[str, Path]]) -> Any:

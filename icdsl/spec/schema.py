@@ -37,6 +37,8 @@ class Rule:
     may_be_empty: bool = False
     #: Whether a bare number stands for so many SI units, for a field whose own name says the unit.
     unit_optional: bool = False
+    #: Whether the field is a block whose names are params, each with a list of values: a study's `vary`.
+    holds_params: bool = False
     #: The name in .icn, where Python reserves it (`from`, `class`).
     keyword: str | None = None
 

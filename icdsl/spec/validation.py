@@ -118,7 +118,8 @@ def missing(cls: type[Block], field: Field) -> Diagnostic:
 
 
 def unknown_metric(cls: type[Question], metric: str) -> Diagnostic:
-    remedy = suggest(metric, cls.METRICS) or f"it has {either([f'`{name}`' for name in cls.METRICS], 'and')}"
+    known = getattr(cls, "METRICS", {})
+    remedy = suggest(metric, known) or f"it has {either([f'`{name}`' for name in known], 'and')}"
     return Diagnostic("unknown-metric", f"{a(word_for(cls))} has no metric `{metric}`", help=remedy)
 
 
@@ -130,6 +131,8 @@ def describe(options: Options, rule: Rule) -> str:
     """
     if rule.labelled:
         return "labelled blocks"
+    if rule.holds_params:
+        return "a block of `PARAM = [...]`"
     singles = [option for option in options if not isinstance(option, ListOf)]
     words = [word for option in singles for word in _words(option, rule)]
     if inner := item_options(options):
@@ -204,7 +207,7 @@ def _requirement_problems(question: Question) -> Iterator[Diagnostic]:
     yield from _label_problems(requirements, "requirements")
     for requirement in requirements:
         if str(requirement.metric) not in question.METRICS:
-            yield unknown_metric(type(question), str(requirement.metric))
+            yield unknown_metric(type(getattr(question, "ask", question)), str(requirement.metric))
         if requirement.relation not in ("<=", ">="):
             yield Diagnostic("unknown-choice", f'the relation of `{requirement.name}` must be "<=" or ">="')
         if not (_is(requirement.value, float) and _is_finite(requirement.value)):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
+from importlib import import_module
 from typing import Any, Literal, get_args
 
 from icdsl.base.budget import Stop
@@ -43,8 +44,18 @@ class Baseline:
     simulated: float | None = None
 
 
+class _Displayed:
+    """A notebook shows the report. That is a layer above this one, so it is looked up only when it is asked for."""
+
+    def _repr_html_(self) -> str:
+        return str(import_module("icdsl.report.notebook").html(self))
+
+    def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
+        return dict(import_module("icdsl.report.notebook").bundle(self))
+
+
 @dataclass(frozen=True, kw_only=True)
-class Answer:
+class Answer(_Displayed):
     """`plan` holds every decision, `facts` all else that an exporter needs, and `details` what explains the figures."""
 
     question: str
@@ -69,7 +80,7 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class Result:
+class Result(_Displayed):
     """The answers to a spec's questions, by name, and the warnings about the spec."""
 
     answers: Mapping[str, Answer]

@@ -1,6 +1,7 @@
 """The one way in and out of files. Whatever goes wrong is a `SpecError` that names the cause."""
 
 import os
+import re
 import stat
 import sys
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from icdsl.base.units import BYTES, show
 __all__ = ["JsonFile", "check_writable", "read_bytes", "read_json", "read_text", "replacing", "write_text"]
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_PRIVATE_KEY = re.compile(rb"(?:\xef\xbb\xbf)?\s*-----BEGIN [A-Z ]*PRIVATE KEY-----")
 #: Entries of a folder that are compared with a name that it lacks.
 _NEIGHBOURS = 2000
 
@@ -51,6 +53,10 @@ def read_bytes(path: Path, *, named_at: Span | None = None, limit: int = limits.
 def read_text(path: Path, *, named_at: Span | None = None, limit: int = limits.FILE_BYTES) -> str:
     """The text of a file in UTF-8, -16 or -32, with no byte-order mark and with `\\n` for every line end."""
     data = read_bytes(path, named_at=named_at, limit=limit)
+    if _PRIVATE_KEY.match(data):
+        # A diagnostic about its text would quote it.
+        message, remedy = f"`{path}` is a private key", "only the `--key` of `icdsl trust sign` takes one"
+        raise SpecError(Diagnostic("private-key", message, named_at or Span(str(path)), remedy))
     try:
         return decode(data, str(path))
     except SpecError as error:
@@ -133,9 +139,19 @@ def _writing(path: Path) -> Iterator[None]:
             raise refusal(f"there is no folder `{path.parent}`", _nearest_path(path.parent) or "create it first")
         if path.exists() and not os.access(path, os.W_OK) and _standard_stream(path) is None:
             raise refusal("it is read-only")
+        if _holds_private_key(path):
+            message = f"cannot write `{path}`: it is a private key"
+            raise SpecError(Diagnostic("key-exists", message, Span(str(path)), "choose another name"))
         yield
     except OSError as error:
         raise refusal(_reason(error)) from None
+
+
+def _holds_private_key(path: Path) -> bool:
+    if _is_stream(path) or not os.access(path, os.R_OK):
+        return False
+    with path.open("rb") as file:
+        return bool(_PRIVATE_KEY.match(file.read(256)))
 
 
 def _draft_beside(path: Path) -> Path:

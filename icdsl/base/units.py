@@ -53,6 +53,7 @@ _SCALES: dict[Dimension, tuple[tuple[str, float], ...]] = {
     LENGTH: (("m", 1),),
     MONEY.times(ENERGY, -1): (("USD/kWh", 1 / 3.6e6),),
     MONEY.times(LENGTH, -1): (("USD/m", 1),),
+    MONEY.times(BYTES, -1): (("USD/GB", 1e-9),),
     TIME.times(LENGTH, -1): (("ns/m", 1e-9),),
 }
 #: What a quantity of each dimension is called, and a unit in which people write it.
@@ -71,6 +72,7 @@ _NOUNS: dict[Dimension, tuple[str, str]] = {
     LENGTH: ("a length", "m"),
     MONEY.times(ENERGY, -1): ("a price of energy", "USD/kWh"),
     MONEY.times(LENGTH, -1): ("a price per metre", "USD/m"),
+    MONEY.times(BYTES, -1): ("a price of data", "USD/GB"),
     TIME.times(LENGTH, -1): ("a time per metre", "ns/m"),
 }
 
@@ -104,7 +106,7 @@ _WORDS = {
     "sec": "s", "second": "s", "min": "min", "minute": "min", "hr": "h", "hour": "h", "day": "d", "yr": "y",
     "year": "y", "byte": "B", "watt": "W", "meter": "m", "metre": "m", "percent": "%", "dollar": "USD",
 }  # fmt: skip
-_DIVISORS = ("s", "h", "m", "kWh")
+_DIVISORS = ("s", "h", "m", "kWh", "GB")
 _QUANTITY = re.compile(r"\s*([-+]?(?:[0-9][0-9_]*(?:\.[0-9_]*)?|\.[0-9][0-9_]*)(?:[eE][-+]?[0-9]+)?)\s*(\S*)\s*")
 #: Characters in a number. More would add nothing to a float, and would be slow to read exactly.
 _DIGITS = 100

@@ -54,7 +54,7 @@ def _surveyed(cluster: Cluster) -> Listing:
     return _remembered(plain, listings, jobs, _named_at(cluster, "inventory"), _named_at(cluster, "types"))
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=64)
 def _remembered(cluster: Cluster, listings: tuple[Listing, ...], jobs: Listing | None, *places: Span | None) -> Listing:
     """One plan asks many times. Equal clusters may be written in different `places`, to which their warnings point."""
     return _survey(cluster, listings, jobs)

@@ -119,3 +119,46 @@ segment split { job = train, on = site, require cheap: network_cost <= 1 USD }
 def test_one_node_with_no_fabric_has_no_bill():
     answer = simulate("cluster site { nodes s { type = std.dgx_h100, count = 1 } }", flows(("s-0/0", "s-0/1")))
     assert "network_cost" not in answer.metrics
+
+
+def training(node="", fabric="", device="price = 2 USD/h, power = 500 W", more=""):
+    return icdsl.plan(
+        icdsl.loads(f"""{PRICES}
+device chip {{ memory = 80 GiB, memory_bandwidth = 2 TB/s, peak {{ bf16 = 300 TFLOP/s }}, {device} }}
+node server {{ device = chip, nics {{ bandwidth = 400 Gb/s }}, {node} }}
+cluster site {{
+  nodes s {{ type = server, count = 3 }}, exclude = "s-2"
+  fabric {{ cable_length = 1 m, prices extends digits {{ {fabric} }} }}
+}}
+model tiny {{ layers = 2, hidden = 256, ffn = 512, heads = 4, vocab = 1024 }}
+segment q {{ job {{ model = tiny, sequence = 1000, global_batch = 2, parallel {{ data = 2 }} }}, on = site, {more} }}
+""")
+    ).answers["q"]
+
+
+def test_the_whole_cluster_has_its_idle_nodes_its_hosts_and_its_network():
+    metrics = training("host_power = 200 W", "lifetime = 10101 h, electricity = 2 USD/kWh").metrics
+    assert (metrics["network_cost"], metrics["network_power"]) == (3 * 10_101, 33)
+    cost, power, seconds = 3 * 2 + 3 + 0.066, 3 * 700 + 33, metrics["step_time"]
+    wanted = {
+        "cluster_cost": cost,
+        "cluster_power": power,
+        "cluster_cost_per_step": cost * seconds / 3600,
+        "cluster_energy_per_step": power * seconds,
+        "cluster_cost_per_million_tokens": 500 * cost * seconds / 3600,
+        "cluster_energy_per_million_tokens": 500 * power * seconds,
+    }
+    assert {name: metrics[name] for name in wanted} == pytest.approx(wanted)
+
+
+def test_what_is_not_known_of_the_cluster_is_said_or_left_out():
+    answer = training(device="power = 500 W")
+    assert answer.metrics["cluster_power"] == 1533 and any("host_power" in each for each in answer.assumptions)
+    assert not [name for name in answer.metrics if name.startswith("cluster_cost")]
+
+
+@pytest.mark.parametrize(("limit", "holds"), [(9, True), (8.99, False)])
+def test_a_limit_on_the_hourly_cost_is_in_the_same_unit(limit, holds):
+    terms = "lifetime = 10101 h, electricity = 0 USD/kWh"
+    answer = training(fabric=terms, more=f"require budget: cluster_cost <= {limit} USD/h")
+    assert answer.verified == holds and answer.details["requirements"][0]["value"] == pytest.approx(limit)

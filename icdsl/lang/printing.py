@@ -3,7 +3,9 @@
 import re
 import textwrap
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from decimal import Decimal
+from itertools import count
 from pathlib import PurePath
 from typing import Any
 
@@ -12,8 +14,10 @@ from icdsl.base.render import printable
 from icdsl.base.units import Dimension, measure
 from icdsl.lang import catalogue, catalogue_names
 from icdsl.spec import Device, ScaleUp
-from icdsl.spec.document import kind_of
+from icdsl.spec.document import KINDS, kind_of
 from icdsl.spec.schema import Block, Field, Question, fields_of
+from icdsl.spec.study import Vary
+from icdsl.spec.validation import word_for
 
 WIDTH = 120
 
@@ -34,7 +38,6 @@ def declarations(blocks: Mapping[str, Block], notes: Mapping[Block, str] | None 
     A block that is in the catalogue or among the others is referred to. One that has a catalogue entry's `name`, as
     `dataclasses.replace` leaves it, extends that entry.
 
-    >>> from dataclasses import replace
     >>> print(declarations({"box": replace(catalogue("dgx_h100"), devices=4, memory=1e12)}), end="")
     node box extends std.dgx_h100 { devices = 4, memory = 1 TB }
     """
@@ -43,6 +46,30 @@ def declarations(blocks: Mapping[str, Block], notes: Mapping[Block, str] | None 
         "\n".join(printer.block(f"{kind_of(block)} {name}", block, None, 0)) for name, block in blocks.items()
     ]
     return "\n\n".join(paragraphs) + "\n"
+
+
+def resolved(name: str, block: Block) -> str:
+    """A declaration with no `extends`, param or arithmetic, after those that it names and that the catalogue lacks.
+
+    >>> print(resolved("mine", catalogue("dgx_h200")), end="")  # doctest: +ELLIPSIS
+    node mine {
+      device = std.h200
+      devices = 8
+    ...
+    """
+    named: dict[str, Block] = {}
+    for inner in _named_in(block):
+        wanted = identifier(inner.name or kind_of(inner))
+        free = (wanted if number == 1 else f"{wanted}_{number}" for number in count(1))
+        named[next(option for option in free if option != name and option not in named)] = inner
+    return declarations({**named, name: replace(block, name=name)})
+
+
+def outline(block: Block) -> str:
+    """The block alone, resolved, with those that it names by their names."""
+    name = block.name.removeprefix("std.")
+    printer = _Printer({inner: inner.name or "..." for inner in _named_in(block)}, {})
+    return "\n".join(printer.block(f"{word_for(type(block))} {name}".strip(), replace(block, name=name), None, 0))
 
 
 def comment(text: str) -> str:
@@ -69,6 +96,25 @@ def string(text: str) -> str:
     """
     escaped = text.replace("\\", "\\\\").replace('"', '\\"')
     return '"' + "".join(c if c.isprintable() or c > "\uffff" else f"\\u{ord(c):04x}" for c in escaped) + '"'
+
+
+def literal(value: Any, dimension: Dimension = units.NUMBER) -> str:
+    """
+    >>> print(literal((True, "a", 0.5), units.TIME))
+    [true, "a", 500 ms]
+    """
+    if isinstance(value, tuple | list):
+        return f"[{', '.join(literal(item, dimension) for item in value)}]"
+    if isinstance(value, bool):
+        return str(value).lower()
+    return string(str(value)) if isinstance(value, str | PurePath) else quantity(value, dimension)
+
+
+def axes(vary: Vary) -> list[str]:
+    """The members of a study's `vary`."""
+    written = {name: literal(values, vary.dimensions.get(name, units.NUMBER)) for name, values in vary.items()}
+    written |= {name: written[name].replace('"', "") for name in vary.references}
+    return [f"{name} = {values}" for name, values in written.items()]
 
 
 def quantity(value: float, dimension: Dimension, choices: tuple[str, ...] = ()) -> str:
@@ -114,8 +160,10 @@ class _Printer:
             before = getattr(base, field.attribute) if base else field.default
             if value == before:
                 continue
-            if field.rule.labelled:
-                earlier = {item.name: item for item in before or ()}
+            if isinstance(value, Vary):
+                yield from (f"{field.name} {{", *(f"  {axis}" for axis in axes(value)), "}")
+            elif field.rule.labelled and isinstance(value, tuple):
+                earlier = {item.name: item for item in before} if isinstance(before, tuple) else {}
                 for item in (item for item in value if item != earlier.get(item.name)):
                     yield from self.block(f"{field.name} {identifier(item.name)}", item, earlier.get(item.name), depth)
             elif isinstance(value, Block) and not self._reference(value):
@@ -134,15 +182,29 @@ class _Printer:
             if reference := self._reference(value):
                 return reference
             raise ValueError(f"a block in the list `{field.name}` must be among the declarations")
-        if isinstance(value, bool):
-            return str(value).lower()
-        if isinstance(value, str | PurePath):
-            return string(str(value))
-        in_bytes = field.rule.dimension == units.BANDWIDTH and isinstance(owner, Device | ScaleUp)
-        return quantity(value, field.rule.dimension, _MEMORY_RATES if in_bytes else ())
+        if field.rule.dimension == units.BANDWIDTH and isinstance(owner, Device | ScaleUp):
+            return quantity(value, units.BANDWIDTH, _MEMORY_RATES)
+        return literal(value, field.rule.dimension)
 
     def _reference(self, block: Block) -> str | None:
         return self._declared.get(block) or (block.name if _entry(block) == block else None)
+
+
+def _named_in(block: Block) -> list[Block]:
+    """The blocks under this one that need a declaration, each after those that it needs."""
+    found: dict[Block, None] = {}
+
+    def visit(owner: Block) -> None:
+        for field in fields_of(type(owner)).values():
+            value = getattr(owner, field.attribute)
+            for inner in value if isinstance(value, tuple) else (value,):
+                if isinstance(inner, Block) and inner not in found and _entry(inner) != inner:
+                    visit(inner)
+                    if type(inner) in KINDS.values() and (inner.name or inner is not value) and not field.rule.labelled:
+                        found[inner] = None
+
+    visit(block)
+    return list(found)
 
 
 def _entry(block: Block) -> Block | None:
@@ -158,7 +220,7 @@ def _extends(block: Block, base: Block) -> bool:
     for field in fields_of(type(block)).values():
         own, inherited = getattr(block, field.attribute), getattr(base, field.attribute)
         pairs = [(own, inherited)]
-        if field.rule.labelled:
+        if field.rule.labelled and isinstance(own, tuple) and isinstance(inherited, tuple):
             items = {item.name: item for item in own}
             pairs = [(items.get(item.name), item) for item in inherited]
         for mine, theirs in pairs:

@@ -14,7 +14,12 @@ _FOLDER = DATA / "specs" / "std"
 #: A declaration starts its line, and whatever is inside it is indented. A test holds the catalogue to that.
 _HEADING = re.compile(r"^\w+ +(\w+)", re.MULTILINE)
 
-_module = cache(catalogue_module)
+_parsed: dict[Path, Module] = {}
+
+
+def _module(path: Path) -> Module:
+    """Definitions are known by identity, so threads that parse a file at once must all keep the same result."""
+    return _parsed.get(path) or _parsed.setdefault(path, catalogue_module(path))
 
 
 @cache

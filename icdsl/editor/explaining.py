@@ -1,0 +1,81 @@
+"""The schema in words, for `icdsl show` and for an editor. The text reads both as it is and as Markdown."""
+
+import inspect
+from collections.abc import Iterator
+
+from icdsl.base.units import NUMBER, noun, show
+from icdsl.lang import standard
+from icdsl.lang.modules import Definition
+from icdsl.lang.printing import literal
+from icdsl.lang.syntax import Braces
+from icdsl.spec.document import KINDS
+from icdsl.spec.schema import Block, Field, Metric, Rule, fields_of, leaves
+from icdsl.spec.validation import describe
+
+KEYWORDS = {
+    "import": '`import "FILE" as NAME` makes the declarations of another file known as `NAME.OTHER`.',
+    "param": "`param NAME = VALUE` names a value, which `--set NAME=VALUE` or a study can change.",
+    "extends": "`extends BASE` starts from another block. Inner blocks merge, and all other values replace.",
+    "require": "`require NAME: METRIC <= VALUE`, or `>=`, is a limit that a question's answer must keep.",
+    "std": "`std.NAME` is a declaration of the built-in catalogue, which `icdsl show` lists.",
+}
+
+
+def summary(cls: type[Block]) -> str:
+    return " ".join((inspect.getdoc(cls) or "").split())
+
+
+def blocks(field: Field | None) -> tuple[type[Block], ...]:
+    """The classes of block that a field takes."""
+    return tuple(leaf for leaf in leaves(field.options) if issubclass(leaf, Block)) if field else ()
+
+
+def takes(field: Field) -> str:
+    """
+    >>> takes(fields_of(KINDS["device"])["memory"])
+    'a size'
+    """
+    rule = field.rule
+    if rule.holds_params:
+        return f"`{field.name} {{ PARAM = [...] }}`"
+    if rule.labelled:
+        others = tuple(option for option in field.options if isinstance(option, type))
+        alone = describe(others, Rule("")) if others else ""
+        return f"any number of `{field.name} NAME {{ ... }}`" + f", or {alone}" * bool(alone)
+    bounds = (("from", rule.minimum), ("up to", rule.maximum))
+    limits = " ".join(f"{word} {show(bound, rule.dimension)}" for word, bound in bounds if bound is not None)
+    return ", ".join(filter(None, (describe(field.options, rule), limits)))
+
+
+def about_field(field: Field) -> str:
+    """Its meaning, what it takes, and its default."""
+    text = f"{field.rule.help} It takes {takes(field)}."
+    if field.rule.required:
+        return f"{text} It is required."
+    if field.default in (None, ()) or isinstance(field.default, Block):
+        return text
+    return f"{text} The default is `{literal(field.default, field.rule.dimension)}`."
+
+
+def about_metric(metric: Metric) -> str:
+    return metric.help + f" It is {noun(metric.dimension)}." * (metric.dimension != NUMBER)
+
+
+def places() -> Iterator[tuple[str, type[Block]]]:
+    """Each kind, and each block that is written only inside one, with its path, such as `node.nics`."""
+    waiting = list(KINDS.items())
+    for path, cls in waiting:
+        yield path, cls
+        for name, field in fields_of(cls).items():
+            waiting += [(f"{path}.{name}", inner) for inner in blocks(field) if inner not in KINDS.values()]
+
+
+def kind_declared(meaning: object) -> str:
+    """The word that a definition starts with: its kind, or `param`. It is empty for anything else."""
+    if not isinstance(meaning, Definition):
+        return ""
+    return meaning.statement.head.text if isinstance(meaning.statement, Braces) else "param"
+
+
+def catalogue_of(kind: str) -> list[str]:
+    return [f"std.{name}" for name in standard.index() if kind_declared(standard.find(name)) == kind]

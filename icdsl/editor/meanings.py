@@ -1,0 +1,135 @@
+"""What the word at a cursor means, and where it is defined."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from icdsl.base.diagnostics import Span, SpecError
+from icdsl.base.units import NUMBER, measure, noun, show
+from icdsl.editor.cursor import Cursor
+from icdsl.editor.explaining import KEYWORDS, about_field, about_metric, blocks, summary
+from icdsl.lang import printing
+from icdsl.lang.arithmetic import FUNCTIONS
+from icdsl.lang.evaluation import Evaluator
+from icdsl.lang.expressions import Abandoned, Scope, locate
+from icdsl.lang.modules import Definition, Module, resolve_path
+from icdsl.lang.parser import unquote
+from icdsl.lang.syntax import Reference, String, Word
+from icdsl.lang.values import Failed, Flag, List, Object, Quantity, Text, Value
+from icdsl.spec.document import KINDS
+from icdsl.spec.schema import fields_of, leaves
+from icdsl.spec.validation import word_for
+
+#: Lines of a declaration, and items of a list, that a hover shows.
+_LINES, _ITEMS = 40, 20
+_NOWHERE = Span("")
+
+
+def hover(cursor: Cursor, module: Module) -> str | None:
+    """In Markdown."""
+    text, cls = cursor.text, cursor.block
+    if cursor.sort == "number":
+        return _about_number(text)
+    if cursor.sort == "string":
+        return about_field(cursor.field) if cursor.field else None
+    if text in KEYWORDS:
+        return KEYWORDS[text]
+    if cursor.role == "metric":
+        metric = cursor.metrics(module).get(text)
+        return f"metric `{text}`\n\n{about_metric(metric)}" if metric else None
+    if cursor.role == "head" and not cursor.heads:
+        return f"kind `{text}`\n\n{summary(KINDS[text])}" if text in KINDS else None
+    if cursor.role == "head" and cls and (field := fields_of(cls).get(text)):
+        inner = "".join(f"\n\nIts fields are {', '.join(fields_of(each))}." for each in blocks(field)[:1])
+        return f"`{text}` of `{word_for(cls)}`\n\n{about_field(field)}{inner}"
+    if words := _named(cursor):
+        return _about_name(words, module)
+    return None
+
+
+def definition(cursor: Cursor, module: Module) -> Span | None:
+    """For a path, the start of its file."""
+    if cursor.sort == "string":
+        return _file_named(cursor, module.folder)
+    words = _named(cursor)
+    meaning, count = locate(reference(words), module) if words else (None, 0)
+    if isinstance(meaning, Module):
+        return Span(meaning.file)
+    if not isinstance(meaning, Definition):
+        return None
+    if count < len(words):
+        owner, value = value_of(words[:-1], module), value_of(words, module)
+        if isinstance(owner, Object) and owner.block.origin:
+            return owner.block.origin.fields.get(words[-1], owner.block.origin.span)
+        if isinstance(value, Object) and value.block.origin:
+            return value.block.origin.span
+    return meaning.name.span
+
+
+def reference(words: tuple[str, ...]) -> Reference:
+    return Reference(tuple(Word(word, _NOWHERE) for word in words), _NOWHERE)
+
+
+def value_of(words: tuple[str, ...], module: Module) -> Value:
+    """Evaluates only what these words need."""
+    meaning, evaluator = locate(reference(words), module)[0], Evaluator(module, {})
+    with suppress(Abandoned):
+        if isinstance(meaning, Definition):
+            evaluator.value_of(meaning)
+            return Scope(evaluator.run, module, module.folder).evaluate(reference(words))
+    return Failed()
+
+
+def _named(cursor: Cursor) -> tuple[str, ...]:
+    """The reference that ends at the cursor's word, if that is one."""
+    names = cursor.role in ("name", "base", "value") or (cursor.role == "head" and cursor.in_vary)
+    return (*cursor.owner, cursor.text) if names and cursor.sort == "word" and cursor.text else ()
+
+
+def _about_number(text: str) -> str | None:
+    with suppress(SpecError):
+        amount, dimension = measure(text)
+        if dimension != NUMBER:
+            return f"{noun(dimension)}: {show(float(amount), dimension)}"
+    return None
+
+
+def _about_name(words: tuple[str, ...], module: Module) -> str | None:
+    meaning, count = locate(reference(words), module)
+    if isinstance(meaning, Module):
+        return f"the file `{Path(meaning.file).name}`"
+    if not isinstance(meaning, Definition):
+        return f"`{FUNCTIONS[words[0]]}`" if words[0] in FUNCTIONS else None
+    value = value_of(words, module)
+    if isinstance(value, Failed):
+        return f"`{'.'.join(words)}` has no value here"
+    if isinstance(value, Object):
+        lines = printing.outline(value.block).splitlines()
+        code = "\n".join(lines if len(lines) <= _LINES else [*lines[: _LINES - 2], "  ...", "}"])
+    else:
+        code = f"{'.'.join(words)} = {_written(value)}"
+    owner = value_of(words[:-1], module) if count < len(words) else None
+    field = fields_of(type(owner.block)).get(words[-1]) if isinstance(owner, Object) else None
+    return f"```icn\n{code}\n```" + (f"\n\n{field.rule.help}" if field else "")
+
+
+def _written(value: Value) -> str:
+    match value:
+        case Quantity():
+            return printing.literal(float(value.amount), value.dimension)
+        case Text():
+            return printing.string(value.text)
+        case Flag():
+            return printing.literal(value.value)
+        case List():
+            return f"[{', '.join([*map(_written, value.items[:_ITEMS]), *['...'] * (len(value.items) > _ITEMS)])}]"
+        case Object():
+            return value.written
+    return "..."
+
+
+def _file_named(cursor: Cursor, folder: Path) -> Span | None:
+    if cursor.role == "import" or (cursor.field and Path in leaves(cursor.field.options)):
+        with suppress(SpecError, OSError, ValueError):
+            path = resolve_path(unquote(String(cursor.text, _NOWHERE)), folder)
+            return Span(str(path)) if path.is_file() else None
+    return None

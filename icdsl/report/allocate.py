@@ -1,25 +1,46 @@
 """The sections of an `allocate` answer."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from icdsl.answer import Answer
 from icdsl.base.units import NUMBER, SHARE, TIME
+from icdsl.report import filling
 from icdsl.report.charts import Chart, stacked
-from icdsl.report.parts import ABSENT, MOST_ROWS, Section, Table, clipped, factor, figure
+from icdsl.report.parts import ABSENT, MOST_ROWS, Section, Table, clipped, counted, factor, figure
 
 Rows = Sequence[Mapping[str, Any]]
 
 _USES = ("running", "allocated", "free")
 #: Names that one cell lists.
 _LISTED = 4
+_PARTS = ("domains", "resilience")
+
+
+def headline(answer: Answer) -> str:
+    if "admitted" not in answer.metrics:
+        return ""
+    admitted, refused = answer.metrics["admitted"], len(answer.plan.get("refused", ()))
+    owned = sum(each["devices"] for each in answer.details.get("types", ()))
+    devices = f", on {figure(answer.metrics['devices'])} of {counted(owned, 'device')}" * bool(owned and admitted)
+    verb = "is" if admitted == 1 else "are"
+    return f"{figure(admitted)} of {counted(admitted + refused, 'job')} {verb} admitted{devices}."
 
 
 def sections(answer: Answer) -> Iterator[Section]:
     plan, details = answer.plan, answer.details
     if details.get("types"):
         yield _types(details["types"])
+    if details.get("nodes"):
+        yield from filling.sections(answer)
+    if plan.get("refused"):
+        yield _refused(plan["refused"])
+    for part in _PARTS:
+        if find_spec(f"icdsl.report.{part}"):
+            yield from import_module(f"icdsl.report.{part}").sections(answer)
     if len(details.get("priorities", ())) > 1:
         yield _priorities(details["priorities"], details.get("bounds", ()))
     if plan.get("placements"):
@@ -27,8 +48,6 @@ def sections(answer: Answer) -> Iterator[Section]:
     if plan.get("moves"):
         rows = [[*(clipped(each[key]) for key in ("job", "source")), _place(each)] for each in plan["moves"]]
         yield Section("Running jobs that move", Table(("job", "from", "to"), rows), brief=8)
-    if plan.get("refused"):
-        yield _refused(plan["refused"])
     if details.get("traffic"):
         yield _traffic(details["traffic"])
 
@@ -40,7 +59,7 @@ def _types(types: Rows) -> Section:
     ]
     bars = [(name, stacked({use: each[use] for use in _USES})) for name, each in zip(names, types, strict=True)]
     table = Table(("type", "devices", *_USES), rows, range(1, 5))
-    return Section("Devices", table, Chart(NUMBER, bars[:MOST_ROWS], _USES), brief=8)
+    return Section("Devices", table, Chart(NUMBER, bars[:MOST_ROWS], _USES, muted=("free", "running")), brief=8)
 
 
 def _priorities(priorities: Rows, bounds: Rows) -> Section:
@@ -75,7 +94,10 @@ def _refused(refused: Rows) -> Section:
     for each in refused:
         alike[each["code"], each["reason"]].append(each["job"])
     rows = [[_some(jobs), clipped(code), reason] for (code, reason), jobs in alike.items()]
-    return Section(f"Refused: {len(refused):,}", Table(("jobs", "code", "why"), rows), brief=6)
+    codes = Counter(each["code"] for each in refused).most_common(MOST_ROWS)
+    bars = [(code, stacked({"jobs": count})) for code, count in codes]
+    chart = Chart(NUMBER, bars, ["jobs"], totals=[counted(count, "job") for _, count in codes])
+    return Section(f"Refused: {len(refused):,}", Table(("jobs", "code", "why"), rows), chart, brief=6)
 
 
 def _traffic(traffic: Rows) -> Section:

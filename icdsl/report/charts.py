@@ -151,6 +151,8 @@ class Edge(NamedTuple):
     target: int
     value: float
     label: str
+    #: Whether it must bend to clear the vertices between its ends.
+    bends: bool = False
 
 
 @dataclass(frozen=True)
@@ -160,7 +162,7 @@ class Web:
     shades: Shades
     vertices: Sequence[Vertex]
     edges: Sequence[Edge]
-    #: The label and the `y` of each row of vertices. A ring has none.
+    #: The label and the `y` of each row of vertices. A ring or a grid has none.
     rows: Sequence[tuple[str, float]] = ()
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from icdsl.answer import Answer
 from icdsl.base.units import BYTES, TIME
+from icdsl.report import segment
 from icdsl.report.charts import Chart, stacked
-from icdsl.report.parts import ABSENT, MOST_ROWS, Section, Table, clipped, factor, figure
-from icdsl.report.segment import device_range, timelines, whole_run
+from icdsl.report.parts import ABSENT, MOST_ROWS, Section, Table, clipped, factor, figure, words
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -19,20 +19,25 @@ _SPENT = ("compute", "traffic", "idle")
 _LAYER_TIMES = ("compute", "activation_traffic", "gradient_traffic")
 
 
+def headline(answer: Answer) -> str:
+    return segment.headline(answer)
+
+
 def sections(answer: Answer) -> Iterator[Section]:
     details, stages = answer.details, answer.plan.get("stages", ())
+    if details.get("timeline"):
+        yield from segment.timelines(details["timeline"])
+    if details.get("stages"):
+        yield _stages(stages, details["stages"])
+        yield segment.memory(details)
     if details.get("strategies"):
         yield _strategies(details["strategies"])
     if details.get("stages"):
-        yield _stages(stages, details["stages"])
         if details["cuts"]:
             yield _cuts(details["cuts"])
         yield _segmentation(stages, details["layers"])
-    yield from whole_run(answer)
-    if details.get("timeline"):
-        yield from timelines(details["timeline"])
-        yield _memory(details["stages"])
         yield _layers(stages, details["layers"])
+    yield from segment.whole_run(answer)
 
 
 def _strategies(strategies: Rows) -> Section:
@@ -49,7 +54,8 @@ def _strategies(strategies: Rows) -> Section:
         for each in strategies
     ]
     columns = ("strategy", "simulated", "ratio", "modelled", "memory", "devices", "stages", "micro-batch")
-    chart = Chart(TIME, [(each["name"], stacked({"step": each[key] or 0})) for each in strategies], ["step"])
+    bars = [(each["name"], stacked({"step": each[key] or 0})) for each in strategies]
+    chart = Chart(TIME, bars, ["step"], totals=[figure(each[key], TIME) for each in strategies])
     note = "Each strategy's best plan. Layer-based gives each stage one device; cross-layer divides every layer."
     for each in strategies:
         if each.get("bound", math.inf) < (each["value"] or 0) * (1 - _UNPROVED):
@@ -64,7 +70,7 @@ def _stages(stages: Rows, figures: Rows) -> Section:
             *(figure(own[kind], TIME) for kind in _SPENT),
             figure(sum(own["memory"].values()), BYTES),
             _span(stage["operators"]),
-            device_range(stage["devices"]),
+            segment.device_range(stage["devices"]),
         ]
         for index, (stage, own) in enumerate(zip(stages, figures, strict=True))
     ]
@@ -73,7 +79,7 @@ def _stages(stages: Rows, figures: Rows) -> Section:
     ]
     table = Table(("stage", *_SPENT, "memory", "layers", "devices"), rows, range(5))
     note = "One simulated step. Traffic counts only where compute does not hide it."
-    return Section("Stages", table, Chart(TIME, bars, _SPENT), note, brief=16)
+    return Section("Where the time goes", table, Chart(TIME, bars, _SPENT, muted={"idle"}), note, brief=16)
 
 
 def _cuts(cuts: Rows) -> Section:
@@ -110,7 +116,11 @@ def _layers(stages: Rows, layers: Mapping[str, Any]) -> Section:
         for index, stage in enumerate(stages)
         for name in stage["operators"]
     ]
-    return Section("Layers", _table("layer and its output", rows))
+    bars = [(name, stacked({words(key): own[key] for key in _LAYER_TIMES})) for name, own in layers.items()]
+    slowest = {name for name, _ in sorted(bars, key=lambda row: -max((b.end for b in row[1]), default=0))[:MOST_ROWS]}
+    chart = Chart(TIME, [row for row in bars if row[0] in slowest], list(map(words, _LAYER_TIMES)))
+    note = f"The chart shows the slowest {MOST_ROWS} of the {len(bars):,} layers." * (len(bars) > MOST_ROWS)
+    return Section("Layers", _table("layer and its output", rows), chart, note)
 
 
 def _table(subject: str, rows: Sequence[Sequence[str]]) -> Table:
@@ -122,17 +132,6 @@ def _figures(split: Mapping[str, Any], layers: Rows) -> list[str]:
     sizes = (figure(sum(each[key] for each in layers), BYTES) for key in ("weight_bytes", "output_bytes"))
     times = (figure(sum(each[key] for each in layers), TIME) for key in _LAYER_TIMES)
     return [split["by"], f"{split['tensor']} × {split['data']}", *sizes, *times]
-
-
-def _memory(figures: Rows) -> Section:
-    kinds = list(figures[0]["memory"])
-    bars = [(f"stage {at}", stacked(own["memory"])) for at, own in enumerate(figures[:MOST_ROWS])]
-    rows = [
-        [str(at), *(figure(size, BYTES) for size in (*own["memory"].values(), own["capacity"]))]
-        for at, own in enumerate(figures)
-    ]
-    table = Table(("stage", *kinds, "device"), rows, range(len(kinds) + 2))
-    return Section("Memory by stage", table, Chart(BYTES, bars, kinds), "On one device, at its fullest.")
 
 
 def _span(names: Sequence[str]) -> str:

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from icdsl.answer import Answer
 from icdsl.base.units import SHARE
-from icdsl.report.parts import counted, figure, words
+from icdsl.report.charts import Chart, stacked
+from icdsl.report.parts import counted, figure, metric_of, words
 
 
 def without_plan(answer: Answer) -> str:
@@ -23,6 +24,21 @@ def without_plan(answer: Answer) -> str:
 
 def assurance(answer: Answer) -> str:
     return " ".join([*_acceptance(answer), *_baseline(answer), *_gap(answer), *_findings(answer)])
+
+
+def gauge(answer: Answer) -> Chart | None:
+    """The plan beside its baseline and its bound, all in the cost model."""
+    if not (answer.objective and answer.baseline):
+        return None
+    objective, metric = answer.objective, metric_of(answer, answer.objective.metric)
+    values = {"this plan": objective.value * metric.unit, "baseline": answer.baseline.value * metric.unit}
+    if not all(0 <= value < math.inf for value in values.values()) or not any(values.values()):
+        return None
+    rows = [(label, stacked({label: value})) for label, value in values.items()]
+    label = f"bound on modelled {words(objective.metric)}"
+    limits = [(label, objective.bound * metric.unit)] if 0 <= objective.bound < math.inf else []
+    totals = [figure(value, metric.dimension) for value in values.values()]
+    return Chart(metric.dimension, rows, list(values), limits, totals, {"baseline"})
 
 
 def beside_baseline(answer: Answer) -> tuple[float, float, str]:
@@ -49,9 +65,9 @@ def _baseline(answer: Answer) -> Iterator[str]:
         return
     theirs, ours, _ = beside_baseline(answer)
     if 0 < theirs < math.inf and math.isfinite(ours):
-        side = change(ours, theirs)
-        joint = "as" if side == "the same" else "than"
-        yield f"On {words(answer.objective.metric)} it is {side} {joint} the baseline ({answer.baseline.name})."
+        side, name = change(ours, theirs), answer.baseline.name
+        joint, rival = "as" if side == "the same" else "than", name if "baseline" in name else f"the baseline ({name})"
+        yield f"In {words(answer.objective.metric)}, that is {side} {joint} {rival}."
 
 
 def _gap(answer: Answer) -> Iterator[str]:

@@ -5,13 +5,20 @@ from typing import Any
 
 from icdsl.answer import Answer
 from icdsl.base.units import BANDWIDTH, BYTES, MONEY, NUMBER, POWER, SHARE, TIME
-from icdsl.report.charts import Bar, Chart
+from icdsl.report.charts import Chart, stacked
 from icdsl.report.parts import Section, Table, clipped, factor, figure, readings, words
 from icdsl.spec.lossless import LOSSLESS_METRICS
+from icdsl.spec.network import CLUSTER_METRICS, STEP_METRICS, TOKEN_METRICS
+
+_COSTS = (*CLUSTER_METRICS, *STEP_METRICS, *TOKEN_METRICS, "network_cost", "network_power")
 
 
 def sections(answer: Answer) -> Iterator[Section]:
     network = answer.details.get("network") or {}
+    costs, bill = readings(answer, _COSTS), network.get("bill")
+    if costs or bill:
+        note = "The table is the network's bill of materials." if bill else ""
+        yield Section("Cost and energy", _bill(bill) if bill else None, note=note, readings=costs)
     if network.get("bottlenecks"):
         # Where the network is not the question, a link that matters is a finding already.
         yield _bottlenecks(network["bottlenecks"], 3 if answer.question == "simulate" else 0)
@@ -31,8 +38,6 @@ def sections(answer: Answer) -> Iterator[Section]:
         yield _classes(network["classes"])
     if network.get("fabric"):
         yield _fabric(network["fabric"])
-    if network.get("bill"):
-        yield _bill(network["bill"])
 
 
 def _bottlenecks(links: Sequence[Mapping[str, Any]], brief: int) -> Section:
@@ -54,9 +59,10 @@ def _bottlenecks(links: Sequence[Mapping[str, Any]], brief: int) -> Section:
 def _utilization(tiers: Mapping[str, Mapping[str, float]], core_seconds: float | None) -> Section:
     rows = [[tier, figure(used["mean"], SHARE), figure(used["peak"], SHARE)] for tier, used in tiers.items()]
     bars = [
-        (tier, [Bar("busiest link", 0, used["peak"]), Bar("mean", 0, used["mean"])]) for tier, used in tiers.items()
+        (tier, stacked({"mean": used["mean"], "busiest link": used["peak"] - used["mean"]}))
+        for tier, used in tiers.items()
     ]
-    chart = Chart(SHARE, bars, ["busiest link", "mean"], [("full", 1)])
+    chart = Chart(SHARE, bars, ["mean", "busiest link"], [("full", 1)], [row[2] for row in rows])
     note = "The bytes that links carried, over those that they could have in the whole run."
     note += f" The transport took {figure(core_seconds, TIME)} of the hosts' cores." if core_seconds else ""
     return Section("Utilization by tier", Table(("tier", "mean", "busiest link"), rows, {1, 2}), chart, note)
@@ -99,11 +105,11 @@ def _fabric(fabric: Mapping[str, Any]) -> Section:
     return Section("Fabric", Table(list(map(words, fabric)), [cells], range(1, len(cells))))
 
 
-def _bill(lines: Sequence[Mapping[str, Any]]) -> Section:
+def _bill(lines: Sequence[Mapping[str, Any]]) -> Table:
     cost, power = (sum(line[key] for line in lines) for key in ("cost", "power"))
     rows = [
         [clipped(line["item"]), figure(line["count"]), figure(line["cost"], MONEY), figure(line["power"], POWER)]
         for line in sorted(lines, key=lambda line: -line["cost"])
     ]
     total = ["in all", "", figure(cost, MONEY), figure(power, POWER)]
-    return Section("Bill of materials", Table(("item", "count", "cost", "power"), [total, *rows], {1, 2, 3}))
+    return Table(("item", "count", "cost", "power"), [total, *rows], {1, 2, 3}, marked={0})

@@ -6,14 +6,31 @@ from typing import Any
 
 from icdsl.answer import Answer
 from icdsl.base.units import SHARE, TIME
-from icdsl.report.charts import Bar, Chart
-from icdsl.report.parts import MOST_ROWS, Section, Table, figure
+from icdsl.report.charts import Axis, Heat, Plot, Point, Series, Shades
+from icdsl.report.parts import MOST_ROWS, Section, Table, counted, figure
+
+_LOAD = Shades(
+    "load over the mean", (0.5, 0.8, 0.95, 1.05, 1.2, 1.5), ("-50 %", "-20 %", "-5 %", "+5 %", "+20 %", "+50 %")
+)
+#: A plan within the usual shades' middle one would be a blank.
+_FINE_LOAD = Shades(_LOAD.title, (0.9, 0.97, 0.99, 1.01, 1.03, 1.1), ("-10 %", "-3 %", "-1 %", "+1 %", "+3 %", "+10 %"))
+
+
+def headline(answer: Answer) -> str:
+    if "imbalance" not in answer.metrics:
+        return ""
+    above = answer.metrics["imbalance"] - 1
+    load = f"{figure(above, SHARE)} more than the mean" if round(above, 4) > 0 else "no more than the mean"
+    copies = answer.details.get("copies")
+    moves = f"After {counted(len(copies), 'expert is', 'experts are')} copied, the" if copies else "The"
+    return f"{moves} busiest of {counted(len(answer.plan['layers'][0]['devices']), 'device')} carries {load}."
 
 
 def sections(answer: Answer) -> Iterator[Section]:
     details = answer.details
+    yield from device_loads(answer)
     if details.get("layers"):
-        yield _layers(details["layers"])
+        yield _layers(details["layers"], _balances(answer))
     if details.get("copies"):
         yield _copies(details["copies"], answer.facts["devices"])
     if answer.baseline and "baseline_layer_time" in details and "layer_time" in answer.metrics:
@@ -22,7 +39,32 @@ def sections(answer: Answer) -> Iterator[Section]:
         yield Section("On the network", table, note="Dispatch, experts and combine, simulated.", brief=2)
 
 
-def _layers(layers: Sequence[Mapping[str, Any]]) -> Section:
+def _balances(answer: Answer) -> dict[str, Mapping[str, Any]]:
+    """Before, if that is known, and after."""
+    before = f"before: {answer.baseline.name}" if answer.baseline else "before"
+    names = {"baseline_balance": before, "balance": "after: this plan"}
+    return {name: answer.details[key] for key, name in names.items() if answer.details.get(key)}
+
+
+def device_loads(answer: Answer) -> Iterator[Section]:
+    if not (after := answer.details.get("balance")):
+        return
+    balances, layers, devices = _balances(answer), answer.details["layers"], after["devices"]
+    peaks = [max(each) for each in zip(*(own["imbalance"] for own in balances.values()), strict=True)]
+    shown = sorted(sorted(range(len(layers)), key=lambda at: -peaks[at])[:MOST_ROWS])
+    panels = [(name, [own["loads"][at] for at in shown]) for name, own in balances.items()]
+    highest = max(load for _, cells in panels for row in cells for load in row)
+    shades = _LOAD if highest > _LOAD.edges[-2] else _FINE_LOAD
+    heat = Heat(shades, panels, [f"layer {layers[at]['layer']}" for at in shown], ("device 0", f"{devices - 1:,}"))
+    note = "Each cell is one device's mean load in one layer. A layer waits for its busiest device."
+    if (columns := len(after["loads"][0])) < devices:
+        note += f" A column shows the busiest of {-(-devices // columns):,} neighbours."
+    if len(shown) < len(layers):
+        note += f" These are the least balanced {len(shown)} of the {len(layers):,} layers."
+    yield Section("Device load by layer", chart=heat, note=note)
+
+
+def _layers(layers: Sequence[Mapping[str, Any]], balances: Mapping[str, Mapping[str, Any]]) -> Section:
     worst = sorted(layers, key=lambda each: -each["imbalance"])
     counts = [key for key in ("most_replicas", "copies") if key in layers[0]]
     rows = [
@@ -35,19 +77,14 @@ def _layers(layers: Sequence[Mapping[str, Any]]) -> Section:
         for each in worst
     ]
     columns = ("layer", "imbalance", "worst window", *(key.replace("_", " ") for key in counts))
-    bars = [
-        (
-            f"layer {each['layer']}",
-            [
-                Bar("mean of the windows", 0, each["imbalance"] - 1),
-                *[Bar("worst window", each["imbalance"] - 1, each["worst_imbalance"] - 1)]
-                * (each["worst_imbalance"] > each["imbalance"]),
-            ],
-        )
-        for each in sorted(worst[:MOST_ROWS], key=lambda each: each["layer"])
+    numbers = [each["layer"] for each in layers]
+    series = [
+        Series(name, [Point(at, value - 1) for at, value in zip(numbers, own["imbalance"], strict=True)])
+        for name, own in reversed(list(balances.items()))
     ]
-    chart = Chart(SHARE, bars, ("mean of the windows", "worst window")) if worst[0]["imbalance"] > 1 + 1e-6 else None
-    note = "The least balanced come first. The chart shows how far the busiest device is above the mean."
+    is_telling = len(layers) > 1 and any(point.y > 1e-6 for each in series for point in each.points)
+    chart = Plot(Axis("layer"), Axis("busiest device above the mean", SHARE), series) if is_telling else None
+    note = "Imbalance is the busiest device's load over the mean. In the table the least balanced layers come first."
     return Section("Layers", Table(columns, rows, range(len(columns))), chart, note, brief=4)
 
 

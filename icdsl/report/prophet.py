@@ -6,16 +6,25 @@ from typing import Any
 
 from icdsl.answer import Answer
 from icdsl.base.units import TIME
-from icdsl.report.charts import Chart, stacked
-from icdsl.report.parts import ABSENT, MOST_ROWS, Section, Table, factor, figure, words
+from icdsl.report.charts import Axis, Chart, Plot, Point, Series, stacked
+from icdsl.report.parts import ABSENT, MOST_ROWS, Section, Table, counted, factor, figure, words
+from icdsl.report.place import device_loads
 
 Entries = Sequence[Mapping[str, Any]]
 
 _PARTS = ("tokens", "experts", "exposed_weights", "exposed_gradients")
 
 
+def headline(answer: Answer) -> str:
+    if not answer.details.get("layers"):
+        return ""
+    copies = counted(sum(layer["copies"] for layer in answer.details["layers"]), "copy", "copies")
+    return f"With {copies} of busy experts, a layer of experts trains in {figure(answer.metrics['layer_time'], TIME)}."
+
+
 def sections(answer: Answer) -> Iterator[Section]:
     details = answer.details
+    yield from device_loads(answer)
     if details.get("planners") and details.get("layers"):
         yield _planners(answer)
     if details.get("layers"):
@@ -80,4 +89,9 @@ def _unseen(iterations: Entries, intervals: Entries, plan: Mapping[str, Any]) ->
         tried = ", ".join(f"{figure(each['time'], TIME)} at {each['replan']}" for each in intervals)
         note += f" The interval was chosen on the iterations before these, where a layer took {tried}."
     table = Table(("iteration", "plan", "layer time", "no copies", "speed-up"), rows, {0, 2, 3, 4})
-    return Section("Unseen iterations", table, note=note, brief=2)
+    series = [
+        Series(name, [Point(each["iteration"], each[key]) for each in iterations])
+        for name, key in (("this plan", "time"), ("no copies", "baseline"))
+    ]
+    plot = Plot(Axis("iteration", zero=False), Axis("layer time", TIME), series)
+    return Section("Unseen iterations", table, plot, note, brief=2)

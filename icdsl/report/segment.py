@@ -7,7 +7,7 @@ from icdsl.answer import Answer
 from icdsl.base import hostlist
 from icdsl.base.units import BYTES, SHARE, TIME
 from icdsl.report.charts import Bar, Chart, stacked
-from icdsl.report.parts import ABSENT, MOST_ROWS, Section, Table, assignments, clipped, figure, readings, words
+from icdsl.report.parts import ABSENT, MOST_ROWS, Section, Table, assignments, clipped, counted, figure, readings, words
 
 _PASSES = ("forward", "backward", "closing")
 #: So many passes of one stage fit across a chart, each wide enough to be seen.
@@ -17,21 +17,31 @@ _SPENT = ("compute", "traffic", "idle")
 _LIMITS = {"memory_limit": "limit for a plan", "capacity": "device"}
 
 
+def headline(answer: Answer) -> str:
+    metrics, stages = answer.metrics, answer.plan.get("stages", ())
+    if "step_time" not in metrics or not stages:
+        return ""
+    devices = counted(sum(len(stage["devices"]) for stage in stages), "device")
+    pipeline = f" in {len(stages):,} stages" * (len(stages) > 1)
+    whole = f", and the whole run {figure(metrics['training_time'], TIME)}" if "training_time" in metrics else ""
+    return f"On {devices}{pipeline}, a training step takes {figure(metrics['step_time'], TIME)}{whole}."
+
+
 def sections(answer: Answer) -> Iterator[Section]:
-    details = answer.details
+    details, parallel = answer.details, answer.plan.get("parallel", {})
+    if details.get("timeline"):
+        yield from timelines(details["timeline"])
+    if details.get("time"):
+        yield _time(details["time"], details.get("baseline") or {}, parallel)
+    if details.get("stages"):
+        yield memory(details)
+    if details.get("runners_up"):
+        yield _runners_up(answer)
     if answer.plan.get("stages"):
         yield from _stages(answer.plan, details.get("stages", ()))
     if details.get("cuts"):
         yield _cuts(details["cuts"])
     yield from whole_run(answer)
-    if details.get("timeline"):
-        yield from timelines(details["timeline"])
-    if details.get("stages"):
-        yield _memory(details)
-    if details.get("time"):
-        yield _time(details["time"], details.get("baseline") or {}, answer.plan.get("parallel", {}))
-    if details.get("runners_up"):
-        yield _runners_up(details["runners_up"], answer.plan.get("parallel", {}), details.get("search"))
 
 
 def whole_run(answer: Answer) -> Iterator[Section]:
@@ -67,8 +77,8 @@ def _stages(plan: Mapping[str, Any], figures: Sequence[Mapping[str, Any]]) -> It
         )
 
 
-def _total(memory: Mapping[str, float]) -> str:
-    return figure(sum(memory.values()), BYTES)
+def _total(sizes: Mapping[str, float]) -> str:
+    return figure(sum(sizes.values()), BYTES)
 
 
 def _cuts(cuts: Sequence[Mapping[str, Any]]) -> Section:
@@ -129,15 +139,18 @@ def timelines(passes: Sequence[Mapping[str, Any]]) -> Iterator[Section]:
         yield Section("The pipeline's start", chart=Chart(TIME, early, kinds), note="The same step, enlarged.")
 
 
-def _memory(details: Mapping[str, Any]) -> Section:
+def memory(details: Mapping[str, Any]) -> Section:
     memories: list[Mapping[str, float]] = [stage["memory"] for stage in details["stages"]]
     kinds, (shown, remark) = list(memories[0]), _sample(len(memories))
     limits = {details[key]: label for key, label in _LIMITS.items() if details.get(key)}
+    if not limits and len(capacities := {stage.get("capacity") for stage in details["stages"]}) == 1:
+        limits = dict.fromkeys(filter(None, capacities), "device")
     rows = [(f"stage {stage}", stacked(memories[stage])) for stage in shown]
-    chart = Chart(BYTES, rows, kinds, [(label, value) for value, label in limits.items()])
+    totals = [_total(memories[stage]) for stage in shown]
+    chart = Chart(BYTES, rows, kinds, [(label, value) for value, label in limits.items()], totals)
     cells = [
-        [str(stage), *(figure(size, BYTES) for size in (*memory.values(), sum(memory.values())))]
-        for stage, memory in enumerate(memories)
+        [str(stage), *(figure(size, BYTES) for size in (*own.values(), sum(own.values())))]
+        for stage, own in enumerate(memories)
     ]
     columns = ["stage", *kinds, "total"]
     if not limits:
@@ -158,7 +171,8 @@ def _time(ours: Mapping[str, float], baseline: Mapping[str, Any], parallel: Mapp
         layers = clipped(", ".join(map(str, baseline["layers"])))
         split = _differences(baseline["parallel"], parallel) or "the same split"
         note += f" The baseline has {split}, and its layers by stage are {layers}."
-    chart = Chart(TIME, bars, list(map(words, kinds)))
+    totals = [figure(sum(time.values()), TIME) for time in plans.values()]
+    chart = Chart(TIME, bars, list(map(words, kinds)), totals=totals, muted={"pipeline bubble"})
     return Section("Where the time goes", Table(columns, rows, range(1, len(columns))), chart, note, brief=len(rows))
 
 
@@ -170,16 +184,27 @@ def _differences(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str:
     return assignments(item for item in theirs.items() if item not in ours.items())
 
 
-def _runners_up(others: Sequence[Mapping[str, Any]], ours: Mapping[str, Any], search: Any) -> Section:
+def _runners_up(answer: Answer) -> Section:
+    others, ours, search = answer.details["runners_up"], answer.plan.get("parallel", {}), answer.details.get("search")
     rows = [
         [
+            str(rank),
             figure(each["value"], TIME),
             figure(each.get("simulated"), TIME),
             _differences(each["parallel"], ours) or "the cuts",
             each["reason"],
         ]
-        for each in others
+        for rank, each in enumerate(others, 2 if ours else 1)
     ]
-    table = Table(("modelled", "simulated", "differs in" if ours else "split", "why it lost"), rows, {0, 1})
+    table = Table(("rank", "modelled", "simulated", "differs in" if ours else "split", "why it lost"), rows, range(3))
     note = "Of {splits:,} splits, {routed:,} were routed, {cut:,} were cut and {milps:,} went to the MILP."
-    return Section("Runners-up", table, note=note.format_map(search) if search else "", brief=3)
+    chart = _beside(answer.objective.value, others) if answer.objective and ours else None
+    return Section("Runners-up", table, chart, note.format_map(search) if search else "", brief=3)
+
+
+def _beside(ours: float, others: Sequence[Mapping[str, Any]]) -> Chart:
+    """By the cost model, which has a time for every one."""
+    times = {"this plan": ours} | {f"rank {at}": each["value"] for at, each in enumerate(others, 2) if each["value"]}
+    kinds = ("modelled step", "time lost")
+    rows = [(label, stacked({kinds[0]: min(time, ours), kinds[1]: time - ours})) for label, time in times.items()]
+    return Chart(TIME, rows, kinds, totals=[figure(time, TIME) for time in times.values()])

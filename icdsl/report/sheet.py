@@ -10,6 +10,7 @@ from icdsl.answer import Answer, Finding
 from icdsl.base.diagnostics import Severity
 from icdsl.base.units import SHARE
 from icdsl.report import lead, network
+from icdsl.report.charts import Chart
 from icdsl.report.parts import Reading, Section, assignments, figure, known_metrics, metric_of, readings, words
 
 #: The modules here with `headline` and `sections`: one for each kind of question, or for the "form" in its details.
@@ -31,6 +32,7 @@ class Sheet:
     #: The answer in one sentence, and in a few more how far it can be trusted.
     headline: str
     assurance: str
+    gauge: Chart | None
     #: The metrics that no section shows.
     readings: list[Reading]
     #: How good the plan is, and how it was found: a label and a sentence each.
@@ -46,8 +48,10 @@ def sheet(name: str, answer: Answer) -> Sheet:
     elsewhere = {reading.key for section in sections for reading in section.readings}
     ordered = dict.fromkeys((*known_metrics(answer), *answer.metrics))
     head = readings(answer, (key for key in ordered if key not in elsewhere))
-    headline = (module.headline(answer) if hasattr(module, "headline") else "") or lead.without_plan(answer)
-    opening = _verdict(answer), headline, lead.assurance(answer)
+    headline = (module.headline(answer) if module and answer.status != "infeasible" else "") or lead.without_plan(
+        answer
+    )
+    opening = _verdict(answer), headline, lead.assurance(answer), lead.gauge(answer)
     return Sheet(name, answer, *opening, head, list(_standing(answer)), list(_findings(answer)), sections)
 
 

@@ -47,7 +47,7 @@ def bottlenecks(simulation: Simulation) -> list[Bottleneck]:
     alone = np.bincount(link, (tasks.size * _seconds_per_byte(simulation)[tasks.route])[limited], table.count)
     lost = np.where(took > _HOT * alone, took - alone, 0)
     ranked = [each for each in np.lexsort((-took, -lost))[:_MOST_BOTTLENECKS] if took[each] > 0]
-    used = _utilization(simulation)
+    used = link_utilization(simulation)
     return [
         Bottleneck(
             table.name(each),
@@ -73,7 +73,7 @@ def hot_links(ranked: Sequence[Bottleneck]) -> Iterator[Finding]:
 
 def utilization(simulation: Simulation) -> dict[str, dict[str, float]]:
     """For each tier that carried anything, the mean over its capacity and the busiest link's."""
-    table, used = simulation.table, _utilization(simulation)
+    table, used = simulation.table, link_utilization(simulation)
     by_tier = {}
     for tier in np.unique(table.tier[used > 0]):
         links = (table.tier == tier) & np.isfinite(table.healthy_capacity)
@@ -138,7 +138,7 @@ def host_cost(simulation: Simulation) -> dict[str, float]:
     return {"host_core_seconds": float(carried.sum() / core)} if core else {}
 
 
-def _utilization(simulation: Simulation) -> Floats:
+def link_utilization(simulation: Simulation) -> Floats:
     """Until the last finish. A transfer that is cut off may have moved bytes until the last fault."""
     finish = simulation.timeline.finish
     end = np.where(finish < np.inf, finish, simulation.epochs[-1].since).max(initial=0)

@@ -16,6 +16,7 @@ from icdsl.questions.fabric import with_network
 from icdsl.questions.options import Options
 from icdsl.questions.simulate import caveats, check
 from icdsl.questions.simulate.traffic import Operation, Scheduled, schedule
+from icdsl.sim import survey
 from icdsl.sim.engine import Stopped
 from icdsl.sim.failures import Ranking, rank
 from icdsl.sim.run import Run
@@ -149,8 +150,18 @@ def _answer(question: Simulate, scheduled: Mapping[str, Scheduled], run: Run, op
         findings=tuple(findings),
         assumptions=tuple(caveats.assumptions(question)),
         plan={"transfers": transfers} | ({"exact": True} if options.exact else {}),
-        details={"collectives": collectives, "faults": [_fault(fault) for fault in question.faults]},
+        details={"collectives": collectives, "faults": list(map(_fault, question.faults)), **_surveys(question, run)},
     )
+
+
+def _surveys(question: Simulate, run: Run) -> dict[str, Any]:
+    simulation = run.simulation
+    found = {
+        "map": survey.fabric_map(simulation) if len(simulation.network.topology.hops) else None,
+        "activity": survey.activity(simulation) if question.plan else None,
+        "queue": survey.hottest_queue(simulation),
+    }
+    return {name: each for name, each in found.items() if each}
 
 
 def _fault(fault: Fault) -> dict[str, Any]:

@@ -37,7 +37,8 @@ def draw(chart: Chart, title: str) -> Markup:
     labels = tag("div", "labels", *(tag("div", "", label, title=label) for label, _ in chart.rows))
     totals = tag("div", "totals", *(tag("div", "", total) for total in chart.totals))
     style = f"line-height:{pitch}px;padding-top:{15 * len(limits)}px"
-    legend = markup.legend((colours[kind], kind) for kind in chart.legend) if len(chart.kinds) > 1 else ""
+    is_plain = len(chart.kinds) == 1 or all(bar.kind == label for label, bars in chart.rows for bar in bars)
+    legend = "" if is_plain else markup.legend((colours[kind], kind) for kind in chart.legend)
     return tag("figure", "", legend, tag("div", "bars", labels, canvas, totals, style=style))
 
 

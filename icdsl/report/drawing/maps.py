@@ -89,11 +89,13 @@ def web(picture: Web, title: str) -> Markup:
 
 
 def _edge(picture: Web, edge: Edge, height: int) -> Markup:
-    """A busier edge is wider too. One along a row is bent, to clear the vertices between its ends."""
+    """A busier edge is wider too. One within a vertex is a loop."""
     first, second = picture.vertices[edge.source], picture.vertices[edge.target]
     x, y, to_x, to_y = first.x * WIDTH, first.y * height, second.x * WIDTH, second.y * height
-    bend = f"Q{(x + to_x) / 2:.1f} {y - 20 - 80 * abs(first.x - second.x):.1f} " if picture.rows and y == to_y else "L"
-    shade, path = picture.shades.of(edge.value), f"M{x:.1f} {y:.1f}{bend}{to_x:.1f} {to_y:.1f}"
+    along, down = to_x - x, to_y - y
+    bend = f"Q{x + along / 2 + down / 7:.1f} {y + down / 2 - along / 9:.1f} " if edge.bends else "L"
+    loop = "c-20-30 20-30 0 0" if edge.source == edge.target else ""
+    shade, path = picture.shades.of(edge.value), f"M{x:.1f} {y:.1f}{loop or f'{bend}{to_x:.1f} {to_y:.1f}'}"
     width = (1 + shade / 2) * (1 if len(picture.edges) < 200 else 0.6)
     return tag("path", f"edge {_shade(picture.shades, shade)}", markup.tooltip(edge.label), d=path, stroke_width=width)
 

@@ -50,7 +50,7 @@ def stretched(height: float, *children: str) -> Markup:
 def colours(kinds: Iterable[str], muted: Collection[str] = ()) -> dict[str, str]:
     """The class of each kind."""
     coloured = (kind for kind in kinds if kind not in muted)
-    greys = {kind: f"m{min(index, 1)}" for index, kind in enumerate(muted)}
+    greys = {kind: f"m{min(index, 2)}" for index, kind in enumerate(muted)}
     return {kind: f"k{index % _COLOURS}" for index, kind in enumerate(coloured)} | greys
 
 

@@ -38,6 +38,9 @@ class Congestion:
     retransmitted: float
     #: The share that was examined of the time in which a queue could stand.
     examined: float
+    #: For each of `queues` the spell in which it stands, and for each spell the starts and ends [n, 2] of its times.
+    spell: Ints
+    spans: Sequence[Floats]
 
     def applied(
         self, tasks: Tasks, epochs: Sequence[Links], timeline: Timeline, negligible: float
@@ -111,6 +114,8 @@ def examine(
         np.unique(np.concatenate([np.zeros((0, 3), np.int64), *_victims(spells, samples)]), axis=0),
         float(retransmitted.sum()),
         spells.share_of(intervals),
+        np.arange(len(samples)).repeat([len(each.found.queues) for each in samples]),
+        [spells.edges[each.spell.intervals[:, None] + [0, 1]] for each in samples],
     )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from icdsl.answer import Answer, Finding
 from icdsl.base.budget import Budget
 from icdsl.questions.options import Options
+from icdsl.questions.place.loads import device_loads
 from icdsl.questions.place.serving import check
 from icdsl.questions.place.serving.plan import Held, held_by
 from icdsl.questions.place.serving.problem import Problem, knows_nodes
@@ -30,7 +31,8 @@ def with_balance(answer: Answer, problem: Problem, plan: Mapping[int, Held]) -> 
     question, rows = problem.question, [problem.rows[layer] for layer in problem.loaded]
     named = question.dispatch or "even"
     rules = ("even", "nearest") if knows_nodes(question) else (named,)
-    peaks = {rule: [check.ratios(problem, row, plan[row], rule).max(axis=1) for row in rows] for rule in rules}
+    ratios = {rule: [check.ratios(problem, row, plan[row], rule) for row in rows] for rule in rules}
+    peaks = {rule: [each.max(axis=1) for each in found] for rule, found in ratios.items()}
     means = {f"imbalance_{rule}": float(np.concatenate(found).mean()) for rule, found in peaks.items()}
     metrics = {"imbalance": means[f"imbalance_{named}"], "worst_imbalance": float(np.concatenate(peaks[named]).max())}
     metrics |= means if len(means) > 1 else {}
@@ -43,7 +45,7 @@ def with_balance(answer: Answer, problem: Problem, plan: Mapping[int, Held]) -> 
         }
         for row, found in zip(rows, peaks[named], strict=True)
     ]
-    details: dict[str, Any] = {"layers": layers}
+    details: dict[str, Any] = {"layers": layers, "balance": device_loads(ratios[named])}
     if problem.previous is not None:
         details["copies"] = list(_copies(problem, plan))
         moved = Counter(copy["layer"] for copy in details["copies"])

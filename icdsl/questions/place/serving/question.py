@@ -10,6 +10,7 @@ from icdsl.answer import Answer, Baseline, Finding, Objective
 from icdsl.base.budget import Budget
 from icdsl.base.units import BYTES, SHARE, show
 from icdsl.questions.options import Options
+from icdsl.questions.place.loads import device_loads
 from icdsl.questions.place.serving import check, measure
 from icdsl.questions.place.serving.devices import Ints, refuse
 from icdsl.questions.place.serving.dispatch import peak_sum
@@ -177,17 +178,19 @@ def _with_baseline(
     answer: Answer, problem: Problem, baseline: tuple[str, dict[int, Ints]], options: Options, budget: Budget
 ) -> Answer:
     name, layouts = baseline
-    answer = replace(answer, baseline=Baseline(name, _imbalance(problem, layouts)))
+    plan = {problem.rows[layer]: held_by(problem, layout) for layer, layout in layouts.items()}
+    rule = problem.question.dispatch or "even"
+    details = {"baseline_balance": device_loads(check.ratios(problem, row, held, rule) for row, held in plan.items())}
+    answer = replace(answer, baseline=Baseline(name, _imbalance(problem, layouts)), details=details)
     if not problem.question.on or len(problem.numbers) > measure.MOST_SIMULATED or not budget.time_left:
         return answer
     from icdsl.collectives import Network
     from icdsl.sim.engine import Stopped
 
     budget.report("simulating the baseline")
-    plan = {problem.rows[layer]: held_by(problem, layout) for layer, layout in layouts.items()}
     with suppress(Stopped):
         seconds = measure.layer_time(problem, plan, Network(problem.question.cluster), options, budget)[0]
-        return replace(answer, details={"baseline_layer_time": seconds})
+        return replace(answer, details={**details, "baseline_layer_time": seconds})
     return answer
 
 

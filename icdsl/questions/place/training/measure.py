@@ -11,6 +11,7 @@ from icdsl.collectives import Network
 from icdsl.graphs.arrays import Bools
 from icdsl.questions.fabric import with_network
 from icdsl.questions.options import Options
+from icdsl.questions.place.loads import device_loads
 from icdsl.questions.place.traffic import FOLDED
 from icdsl.questions.place.training import check, replay
 from icdsl.questions.place.training.costs import Costs
@@ -23,8 +24,9 @@ def measured(problem: Problem, answer: Answer, options: Options) -> Answer:
     """The answer with the figures of its plan, in which the checker found no fault."""
     network, tokens = Network(problem.question.cluster), problem.forecast()
     copies, memory = copies_of(problem, answer.plan["layers"]), check.memories(problem, answer.plan["layers"])
-    schedule = simulate(problem, network, tokens, copies, options)
-    imbalance = problem.sent(tokens, copies).sum(axis=1).max(axis=1) / problem.visits
+    schedule, no_copies = simulate(problem, network, tokens, copies, options), np.zeros_like(copies)
+    loads, before = (problem.sent(tokens, each).sum(axis=1) / problem.visits for each in (copies, no_copies))
+    imbalance = loads.max(axis=1)
     metrics = {
         "layer_time": schedule.layer_time,
         "exposed_time": float(schedule.exposed.sum(axis=1).mean()),
@@ -33,6 +35,7 @@ def measured(problem: Problem, answer: Answer, options: Options) -> Answer:
         "peak_memory": max(memory.values()),
     }
     details = {**answer.details, "layers": _layers(problem, copies, schedule)}
+    details |= {"balance": device_loads(loads[:, None]), "baseline_balance": device_loads(before[:, None])}
     if earlier := answer.plan.get("earlier"):
         plans = {entry["iteration"] - problem.skipped: copies_of(problem, entry["layers"]) for entry in earlier}
         details["unseen"] = unseen = _unseen(Costs(problem, network), plans)
@@ -42,7 +45,7 @@ def measured(problem: Problem, answer: Answer, options: Options) -> Answer:
             message = f"the routing shifts too fast for these copies: on unseen iterations they cost {slower} more time"
             answer = replace(answer, findings=(*answer.findings, Finding("warning", "against-baseline", message)))
     if (baseline := answer.baseline) and baseline.simulated is None:
-        plain = simulate(problem, network, tokens, np.zeros_like(copies), options)
+        plain = simulate(problem, network, tokens, no_copies, options)
         answer = replace(answer, baseline=replace(baseline, simulated=plain.layer_time))
     findings = (*answer.findings, *check.overflow(problem, memory), *[FOLDED] * schedule.folded)
     return with_network(replace(answer, metrics=metrics, findings=findings, details=details), schedule.run)

@@ -1,0 +1,108 @@
+"""Summaries of a run that a report can draw: where the fabric was busy, and when. None grows with the cluster."""
+
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from icdsl.graphs.arrays import Floats, Ints
+from icdsl.graphs.sizing import Cube
+from icdsl.graphs.topology import Topology
+from icdsl.sim.explain import link_utilization
+from icdsl.sim.scenario import Simulation
+
+#: The places that a map has for nodes, for the nodes of a torus, and for each series of switches.
+_NODES, _TORUS_NODES, _SWITCHES = 32, 64, 16
+_MOST_NAMES = 24
+#: Time is told apart to one part in this many.
+_COLUMNS = 720
+
+
+def fabric_map(simulation: Simulation) -> dict[str, Any]:
+    """Nodes and switches, in runs of neighbours if they are many, and how much the cables between them were used.
+
+    A link is [one place, another or the same, cables, mean utilization, that of the busiest direction of any cable].
+    """
+    table, topology = simulation.table, simulation.network.topology
+    torus = topology.layout if isinstance(topology.layout, Cube) and topology.layout.torus else None
+    is_grid = torus is not None and len(torus.dimensions) > 1 and len(topology.node_names) <= _TORUS_NODES
+    places, place_of = _places(topology, _TORUS_NODES if is_grid else _NODES)
+    arcs = table.arc if table.hashed else table.bundles.arc_link
+    used = link_utilization(simulation)[table.first_fabric + arcs].reshape(-1, 2)
+    ends = np.sort(place_of[topology.cables.ends], axis=1)
+    pairs, pair, cables = np.unique(ends @ [len(places), 1], return_inverse=True, return_counts=True)
+    peak, mean = np.zeros(len(pairs)), np.bincount(pair, used.mean(axis=1)) / cables
+    np.maximum.at(peak, pair, used.max(axis=1))
+    columns = (*np.divmod(pairs, len(places)), cables, mean.round(6), peak.round(6))
+    links = [list(link) for link in zip(*(column.tolist() for column in columns), strict=True)]
+    return {"places": places, "links": links} | ({"columns": torus.dimensions[0]} if torus and is_grid else {})
+
+
+def _places(topology: Topology, node_places: int) -> tuple[list[dict[str, Any]], Ints]:
+    """The places, and that of each vertex."""
+    places: list[dict[str, Any]] = []
+
+    def gather(tier: str, names: list[str], room: int) -> Ints:
+        least = -(-len(names) // room)
+        size = next((each for each in range(least, 2 * least) if len(names) % each == 0), least)
+        first, runs = len(places), (names[at : at + size] for at in range(0, len(names), size))
+        places.extend({"tier": tier, "first": run[0], "last": run[-1], "count": len(run)} for run in runs)
+        return first + np.arange(len(names)) // size
+
+    by_nic = gather("node", topology.node_names, node_places)[topology.nics.node]
+    switches, by_switch = topology.switches, np.zeros(len(topology.switches), np.int64)
+    # The switches of a cube are named for their axis, and those of two axes are not neighbours.
+    axes = len(topology.layout.dimensions) if isinstance(topology.layout, Cube) else 0
+    series = [(each.tier, each.name.partition("-")[0] if axes else "") for each in switches]
+    room = max(1, _NODES // axes) if axes else _SWITCHES
+    for (tier, _), run in groupby(sorted(range(len(switches)), key=series.__getitem__), series.__getitem__):
+        members = list(run)
+        by_switch[members] = gather(tier, [switches[each].name for each in members], room)
+    return places, np.concatenate((by_nic, by_switch))
+
+
+def activity(simulation: Simulation) -> dict[str, list[list[float]]]:
+    """For the names that move most bytes, the spans in which any of their transfers is under way."""
+    program, timeline = simulation.program, simulation.timeline
+    moving = np.flatnonzero((program.owner >= 0) & (program.tasks.size > 0) & (timeline.finish < np.inf))
+    owner, start, finish = program.owner[moving], timeline.ready[moving], timeline.finish[moving]
+    moved = np.bincount(owner, program.tasks.size[moving])
+    largest = np.sort(np.argsort(-moved, kind="stable")[: min(_MOST_NAMES, np.count_nonzero(moved))])
+    grain = finish.max(initial=0) / _COLUMNS
+    return {program.names[each]: _merged(start[owner == each], finish[owner == each], grain) for each in largest}
+
+
+def _merged(start: Floats, finish: Floats, grain: float) -> list[list[float]]:
+    order = np.argsort(start, kind="stable")
+    start, reach = start[order], np.maximum.accumulate(finish[order])
+    opens = np.concatenate(([True], start[1:] > reach[:-1] + grain))
+    spans: list[list[float]] = np.stack((start[opens], reach[np.roll(opens, -1)]), axis=1).tolist()
+    return spans
+
+
+def hottest_queue(simulation: Simulation) -> dict[str, Any] | None:
+    """The port with the longest queue. Each of `steps` is a time, and the most that the queue holds from then on."""
+    congestion = simulation.congestion
+    if congestion is None or not congestion.queues["length"].any():
+        return None
+    queues = congestion.queues
+    worst = queues[queues["length"].argmax()]
+    own = np.flatnonzero((queues["link"] == worst["link"]) & (queues["class"] == worst["class"]))
+    spans = [congestion.spans[each] for each in congestion.spell[own]]
+    length, (start, end) = queues["length"][own].repeat([len(each) for each in spans]), np.concatenate(spans).T
+    times = np.unique(np.concatenate(([0], start, end)))
+    if len(times) > _COLUMNS:
+        times = np.linspace(0, times[-1], _COLUMNS)
+    first, past = np.searchsorted(times, start, "right") - 1, np.searchsorted(times, end)
+    levels = np.zeros(len(times))
+    np.maximum.at(levels, first, length)
+    for each in np.flatnonzero(past > first + 1):
+        levels[first[each] : past[each]] = np.maximum(levels[first[each] : past[each]], length[each])
+    changes = np.diff(levels, prepend=-1) != 0
+    return {
+        "port": simulation.table.name(worst["link"]),
+        "limit": float(worst["limit"]),
+        "drops": bool(worst["lossy"]),
+        "examined": congestion.examined,
+        "steps": np.stack((times[changes], levels[changes]), axis=1).tolist(),
+    }

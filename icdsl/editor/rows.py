@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from icdsl.base.units import is_unit
-from icdsl.lang.tokens import Scan
+from icdsl.lang.tokens import Lexeme
 
 CLOSERS = {"": "", "{": "}", "[": "]", "(": ")"}
+#: Inside these brackets a line's end is no more than a space.
+DEPTHS = {"[": 1, "(": 1, "]": -1, ")": -1}
 
 _QUANTITY = re.compile(r"([\d_.]+(?:[eE][-+]?\d+)?)[\s\u200b\ufeff]*(.*)")
 _STRAIGHT = re.compile(r'"(?:[^"\\]|\\.)*"')
@@ -16,7 +17,8 @@ _THOUSANDS = re.compile(r"(?:^|,)\d{1,3},\d{3}(?!\d)")
 _ENDS_A_VALUE = {"NAME", "NUMBER", "STRING", "TRUE", "FALSE", "STD", "RPAR", "RSQB"}
 
 
-class Atom(NamedTuple):
+@dataclass(slots=True)
+class Atom:
     """A token or a comment. `lead` is the space, or none, that parts it from what comes before it on a line."""
 
     text: str
@@ -49,7 +51,7 @@ class Bracket:
     spread: bool = False
 
 
-def arrange(found: Scan) -> Bracket:
+def arrange(found: list[Lexeme]) -> Bracket:
     """The tokens must be those of a file with no syntax error."""
     return _bracket(Atom("", "", 0), iter(_atoms(found)))[0]
 
@@ -60,7 +62,7 @@ def spelling(sort: str, text: str) -> str:
     >>> spelling("NUMBER", "400Gb/s"), spelling("STRING", "“ring”")
     ('400 Gb/s', '"ring"')
     """
-    if sort == "NUMBER" and (match := _QUANTITY.fullmatch(text)):
+    if sort == "NUMBER" and not text.isdigit() and (match := _QUANTITY.fullmatch(text)):
         digits, unit = match.groups()
         return f"{digits} {unit}" if unit and (is_unit(unit.partition("/")[0]) or text != digits + unit) else text
     if sort == "STRING" and _STRAIGHT.fullmatch(straight := f'"{text[1:-1]}"'):
@@ -100,37 +102,43 @@ def _bracket(opener: Atom, atoms: Iterator[Atom]) -> tuple[Bracket, int]:
     return bracket, line
 
 
-def _atoms(found: Scan) -> list[Atom]:
+def _atoms(found: list[Lexeme]) -> list[Atom]:
     """In the order of the text, with a comma for the end of each member."""
     atoms: list[Atom] = []
-    comments = [Atom(comment.text.rstrip(), "", comment.span.line) for comment in reversed(found.comments)]
-    previous, sign, tokens = "", False, found.tokens
+    previous, sign, line, depth = "", False, 1, 0
     tight = _doubtful_commas(found)
-    for index, token in enumerate(tokens):
-        sort, line = token.type, token.span.line
-        if sort == "LBRACE":
+    for index, (sort, text) in enumerate(found):
+        if sort == "SPACE":
+            continue
+        if sort == "END":
+            line += 1
+            if not depth:
+                atoms.append(Atom(",", "", line))
+        elif sort == "COMMENT":
+            atoms.append(Atom(text.rstrip(), "", line))
+        elif sort == "LBRACE":
             # It joins its heading, and comments between the two follow it.
-            line = atoms[-1].line
-        while comments and (comments[-1].line < line or sort == "$END"):
-            atoms.append(comments.pop())
-        if index in tight or index - 1 in tight:
-            atoms[-1] = atoms[-1]._replace(text=atoms[-1].text + spelling(sort, token.text))
-        elif sort != "$END":
-            joined = sign or previous == "DOT" or sort in ("DOT", "COLON") or (previous, sort) == ("NAME", "LPAR")
-            atoms.append(Atom("," if sort == "END" else spelling(sort, token.text), "" if joined else " ", line))
-        sign, previous = sort in ("PLUS", "MINUS") and previous not in _ENDS_A_VALUE, sort
+            end = next(at for at in range(len(atoms), 0, -1) if atoms[at - 1].text[0] not in ",#")
+            atoms.insert(end, Atom(text, " ", atoms[end - 1].line))
+        elif sort == "RBRACE":
+            atoms += [Atom(text, "", line), Atom(",", "", line)]
+        elif index in tight or index - 1 in tight:
+            atoms[-1].text += spelling(sort, text)
+        else:
+            joined = sign or previous == "DOT" or sort in ("DOT", "COLON") or (sort == "LPAR" and previous == "NAME")
+            atoms.append(Atom(spelling(sort, text), "" if joined else " ", line))
+            sign, previous = sort in ("PLUS", "MINUS") and previous not in _ENDS_A_VALUE, sort
+            depth += DEPTHS.get(text, 0)
     return atoms
 
 
-def _doubtful_commas(found: Scan) -> set[int]:
+def _doubtful_commas(found: list[Lexeme]) -> set[int]:
     """The indexes of commas such as that of `[8,192]`. A space after one would hide the warning about it."""
-    runs: list[tuple[list[int], str]] = []
-    tokens = found.tokens
-    for index in (index for index, token in enumerate(tokens) if token.type == "COMMA" and found.diagnostics):
-        before, after = tokens[index - 1], tokens[index + 1]
-        touching = (after.span.line, after.span.column) == (before.span.line, before.span.column + len(before.text) + 1)
-        if touching and before.text.isdigit() and after.type == "NUMBER":
-            commas, text = runs.pop() if runs and runs[-1][0][-1] == index - 2 else ([], before.text)
-            commas.append(index)
-            runs.append((commas, f"{text},{after.text}"))
-    return {index for commas, text in runs if _THOUSANDS.search(text) for index in commas}
+    runs: list[list[int]] = []
+    for index in (index for index, (sort, _) in enumerate(found[:-1]) if sort == "COMMA"):
+        if found[index + 1][0] == "NUMBER" and found[index - 1][1].isdigit():
+            if not runs or runs[-1][-1] != index - 2:
+                runs.append([])
+            runs[-1].append(index)
+    texts = ("".join(text for _, text in found[run[0] - 1 : run[-1] + 2]) for run in runs)
+    return {index for run, text in zip(runs, texts, strict=True) if _THOUSANDS.search(text) for index in run}

@@ -6,10 +6,10 @@ from itertools import groupby
 from typing import NamedTuple
 
 from icdsl.base.diagnostics import raise_errors
-from icdsl.editor.rows import CLOSERS, Atom, Bracket, Row, arrange, spelling
+from icdsl.editor.rows import CLOSERS, DEPTHS, Atom, Bracket, Row, arrange, spelling
 from icdsl.lang.parser import parse
 from icdsl.lang.printing import WIDTH
-from icdsl.lang.tokens import Scan, scan
+from icdsl.lang.tokens import Lexeme, lexemes
 
 _INDENT = "  "
 _BEFORE_COMMENT = "  "
@@ -38,23 +38,27 @@ def formatted(text: str, file: str) -> str:
 
 def restyled(text: str, file: str) -> str:
     """As `formatted`, for text that is known to have no syntax error."""
-    found = scan(text, file)
+    found = lexemes(text)
     result = "".join(f"{line}\n" for line in _aligned(list(_contents(arrange(found), ""))))
-    if result != text and _meaning(scan(result, file)) != _meaning(found):
+    if result != text and _meaning(lexemes(result)) != _meaning(found):
         raise RuntimeError(f"formatting would have changed the meaning or the comments of {file}")
     return result
 
 
-def _meaning(found: Scan) -> tuple[list[str], list[str]]:
-    """The comments, and the tokens but for separators that part nothing. The same tokens give the same tree."""
-    kept: list[str] = []
-    for token in found.tokens:
-        text = "\n" if token.type == "END" else spelling(token.type, token.text)
-        if text in ("}", "]", ")", "") and kept and kept[-1] in ("\n", ","):
+def _meaning(found: list[Lexeme]) -> tuple[list[str], list[str]]:
+    """The comments, and the tokens with a comma for each separator that parts two things. Those settle the tree."""
+    kept, depth = [","], 0
+    for sort, text in [*found, ("RBRACE", "}")]:
+        if sort in ("SPACE", "COMMENT") or (sort == "END" and depth):
+            continue
+        depth += DEPTHS.get(text, 0)
+        if text in "{}])" and kept[-1] == ",":
             kept.pop()
-        if text != "\n" or (kept and kept[-1] not in ("\n", "{")):
-            kept.append(text)
-    return kept, [comment.text.rstrip() for comment in found.comments]
+        if sort not in ("END", "COMMA"):
+            kept.append(spelling(sort, text))
+        if sort in ("END", "COMMA", "RBRACE") and kept[-1] not in ",{":
+            kept.append(",")
+    return kept, [text.rstrip() for sort, text in found if sort == "COMMENT"]
 
 
 def _contents(bracket: Bracket, indent: str) -> Iterator[_Line]:

@@ -26,6 +26,9 @@ _OPEN_STRING = r'["“”„][^\n,)\]}]*'
 _MISTAKES = {*_HABITS, "OPEN_STRING", "STRAY"}
 _CLOSERS = {"(": ")", "[": "]"}
 
+#: A terminal of the grammar, and its text.
+Lexeme = tuple[str, str]
+
 
 class Scan(NamedTuple):
     """`tokens` ends in `$END`. A mistake that stops a member is carried by its token, and is not in `diagnostics`."""
@@ -39,6 +42,16 @@ def scan(text: str, file: str) -> Scan:
     found = terminals(text, file)
     tokens = _close_braces(_join_lines(found.tokens, found.diagnostics))
     return found._replace(tokens=tokens)
+
+
+def lexemes(text: str) -> list[Lexeme]:
+    """All of a text that has no syntax error, spaces and comments too. With no spans to make, it is quick.
+
+    >>> lexemes("a =1 s")
+    [('NAME', 'a'), ('SPACE', ' '), ('EQUAL', '='), ('NUMBER', '1 s')]
+    """
+    pattern, literals = _lexicon()
+    return [(literals.get(match[0]) or match.lastgroup or "", match[0]) for match in pattern.finditer(text)]
 
 
 @cache

@@ -2,17 +2,35 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from icdsl.milp.linear import Model
 from icdsl.questions.allocate.hardware import ANYWHERE
+from icdsl.questions.allocate.lending import Shares, Slots
 from icdsl.questions.allocate.packing import Held, Packing
 from icdsl.questions.allocate.room import Room, Spot
 from icdsl.questions.allocate.shapes import Mode
 
-#: For each item and zone, the places that a plan has for it: a spot for each of the item's copies.
-Slots = Mapping[tuple[int, int], list[list[Spot]]]
+
+class _Claim(NamedTuple):
+    """A job of a kind in one zone, with the slots that it has for each part of its gang."""
+
+    kind: int
+    mode: Mode
+    gang: int
+    zone: int
+    parts: list[list[list[Spot]]]
+
+
+class _Taker(NamedTuple):
+    home: int
+    wanted: int
+    slots: list[list[Spot]]
+
+    def draw(self, pool: list[list[Spot]]) -> None:
+        self.slots.extend(pool.pop() for _ in range(min(self.wanted - len(self.slots), len(pool))))
 
 
 class Admission:
@@ -35,7 +53,9 @@ class Admission:
     ) -> None:
         self._model, self._base, self._shapes = model, base, base.shapes
         self._stand_ins = stand_ins or range(len(base.shapes.gangs))
-        self.zones = {level: zones * zoned for level, zones in base.shapes.hardware.zones.items()}
+        #: For each level, the zone of each node: for gangs, and for the demand for items.
+        self.gang_zones = {level: zones * zoned for level, zones in base.shapes.hardware.zones.items()}
+        self.zones = dict(self.gang_zones)
         #: The variables: jobs by kind and mode, and gangs by their number and zone.
         self.admitted: dict[int, tuple[int, Mode]] = {}
         self.gangs: dict[int, dict[int, int]] = defaultdict(dict)
@@ -49,6 +69,13 @@ class Admission:
             self._one_mode_each(kind, optional)
         self._whole_gangs(room, zoned)
         self._limits()
+        self.shares = Shares(model, base)
+        borders = base.shapes.borders
+        if borders.limited or (borders.active and optional):
+            blind = [level for level in self.zones if level == ANYWHERE or not zoned]
+            self.zones |= dict.fromkeys(blind, borders.of_node)
+            users = [(at, kind, self._stand_ins[mode.gang]) for at, (kind, mode) in self.admitted.items()]
+            self.shares.write(room, blind, users, self.gangs, self.demand, self.wanted)
 
     def _one_mode_each(self, number: int, optional: bool) -> None:
         kind, base = self._shapes.kinds[number], self._base
@@ -102,23 +129,51 @@ class Admission:
 
     def claim(self, point: Sequence[float], slots: Slots) -> dict[int, Held]:
         """Deal out the slots to the jobs that a point admits, the largest gangs first so that theirs lie together."""
-        waiting = {kind: jobs[::-1] for kind, jobs in self._waiting.items()}
-        left = {
-            gang: [zone for zone, variable in zones.items() for _ in range(int(point[variable] + 1e-6))]
-            for gang, zones in self.gangs.items()
-        }
-        claimed = {}
-        chosen = [(variable, *pair) for variable, pair in self.admitted.items() if point[variable] > 1 - 1e-6]
-        for variable, kind, mode in sorted(chosen, key=lambda each: -self._shapes.kinds[each[1]].size[0]):
-            gang = self._stand_ins[mode.gang]
-            for _ in range(min(int(point[variable] + 1e-6), len(left.get(gang, ())))):
-                zone, spots = left[gang].pop(), []
-                for item, count in self._shapes.gangs[gang].parts:
-                    free = slots.get((item, zone), [])
-                    spots += [spot for _ in range(min(count, len(free))) for spot in free.pop()]
-                if len(spots) == sum(count for _, count in self._shapes.kinds[kind].needs):
-                    claimed[waiting[kind].pop()] = Held(mode, spots)
+        shapes, claims = self._shapes, self._claims(point)
+        takers: dict[tuple[int, int], list[_Taker]] = defaultdict(list)
+        for claim in claims:
+            for (item, count), spots in zip(shapes.gangs[claim.gang].parts, claim.parts, strict=True):
+                takers[item, claim.zone].append(_Taker(shapes.kinds[claim.kind].home, count, spots))
+        for (item, zone), own in takers.items():
+            self._deal(item, own, self.shares.pools(item, point, slots) or {zone: slots.get((item, zone), [])})
+        waiting, claimed = {kind: jobs[::-1] for kind, jobs in self._waiting.items()}, {}
+        for claim in claims:
+            spots = [spot for part in claim.parts for slot in part for spot in slot]
+            if len(spots) == sum(count for _, count in shapes.kinds[claim.kind].needs):
+                claimed[waiting[claim.kind].pop()] = Held(claim.mode, spots)
         return claimed
+
+    def _claims(self, point: Sequence[float]) -> list[_Claim]:
+        """A zone for each job that is admitted. Those that can have one at home choose first."""
+        kinds, borders = self._shapes.kinds, self._shapes.borders
+        left: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for gang, zones in self.gangs.items():
+            for zone, variable in zones.items():
+                domain = int(borders.of_zone[self._shapes.gangs[gang].level][zone])
+                left[gang][domain] += [zone] * int(point[variable] + 1e-6)
+        chosen = [pair for variable, pair in self.admitted.items() for _ in range(int(point[variable] + 1e-6))]
+        chosen.sort(key=lambda pair: -kinds[pair[0]].size[0])
+        at_home = [left[self._stand_ins[mode.gang]].get(kinds[kind].home, []) for kind, mode in chosen]
+        claims = []
+        for (kind, mode), first in zip(chosen, [zones and [zones.pop()] for zones in at_home], strict=True):
+            gang = self._stand_ins[mode.gang]
+            if places := first or next(filter(None, reversed(left[gang].values())), None):
+                claims.append(_Claim(kind, mode, gang, places.pop(), [[] for _ in self._shapes.gangs[gang].parts]))
+        return claims
+
+    def _deal(self, item: int, takers: list[_Taker], pools: Mapping[int, list[list[Spot]]]) -> None:
+        """`pools` has the slots in each domain, or in the takers' one zone. Replicas are dealt in turn, like cards."""
+        if spread := self._shapes.items[item].spread:
+            zones = self._shapes.hardware.zones[spread.level]
+            slots = sorted((slot for pool in pools.values() for slot in pool), key=lambda slot: zones[slot[0].node])
+            for at, taker in enumerate(takers):
+                taker.slots.extend(slots[at :: len(takers)][: taker.wanted])
+            return
+        for taker in takers if len(pools) > 1 else ():
+            taker.draw(pools.get(taker.home, []))
+        for taker in takers:
+            for pool in reversed(list(pools.values())) if len(taker.slots) < taker.wanted else ():
+                taker.draw(pool)
 
 
 def scaled(terms: Mapping[int, float]) -> tuple[dict[int, float], float]:

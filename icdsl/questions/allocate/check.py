@@ -5,11 +5,13 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 
 from icdsl.answer import Finding
 from icdsl.base import limits
 from icdsl.base.units import BYTES, NUMBER, SHARE, show
+from icdsl.questions.allocate.check_domains import UNITS, Accounts, exceeds, rival_faults
 from icdsl.questions.allocate.problem import (
     Move,
     Placement,
@@ -26,7 +28,7 @@ from icdsl.spec import Job
 from icdsl.spec.hosts import DeviceType, Host, Tenant
 from icdsl.spec.job import Tasks
 
-#: A sum may pass its limit by this share, or by this part of a core or a device, for rounding alone.
+#: Figures that differ by this share, or by this part of a core or a device, differ by rounding alone.
 _RELATIVE, _ABSOLUTE = 1e-9, 1e-6
 
 
@@ -60,7 +62,7 @@ class Audit:
         self.devices: dict[int, dict[DeviceType, float]] = {}
         #: The admitted jobs whose `prefer_within` is not met.
         self.scattered: list[str] = []
-        found = (self._queue(), self._jobs(), self._moves(), self._capacities(), self._quotas())
+        found = (self._queue(), self._jobs(), self._moves(), self._capacities(), self._quotas(), self._domains())
         messages = (message for each in found for message in each)
         self.faults = [Finding("error", code, message) for code, message in islice(messages, limits.ERRORS)]
 
@@ -107,6 +109,8 @@ class Audit:
             yield "wrong-devices", f"{what} does not take the sort of device that it has on `{host.name}`"
         if not in_partition(host, job):
             yield "node-forbidden", f"{what} is on `{host.name}`, which is not in the partition `{job.partition}`"
+        if job.domains and placement.domain not in (self._problem.domains_of(job) or ()):
+            yield "outside-domain", f"{what} is on `{host.name}` of `{placement.cluster}`, outside its `domains`"
         if host.taints and (taints := host.untolerated(tasks.tolerations)):
             yield "node-forbidden", f"{what} does not tolerate the taint `{taints[0]}` of `{host.name}`"
 
@@ -121,6 +125,12 @@ class Audit:
 
         if job.within and zones(job.within) > 1:
             yield "not-within", f"`{job.name}` must be within one {job.within}, and is in {zones(job.within)}"
+        for tasks in (tasks for tasks in job.tasks if tasks.spread):
+            own = (node for node, each in zip(nodes, placements, strict=True) if each.task == tasks.name)
+            counts = Counter(_zone(str(tasks.spread), problem.host_sites[node], problem.hosts[node]) for node in own)
+            if (most := max(counts.values())) > tasks.max_together:
+                message = f"has {most} copies in one {tasks.spread}, and may have {tasks.max_together}"
+                yield "not-spread", f"`{job.name}.{tasks.name}` {message}"
         if job.prefer_within and zones(job.prefer_within) > 1:
             self.scattered.append(job.name)
         devices = self.devices[number] = {}
@@ -174,7 +184,7 @@ class Audit:
             sums = [("cores", use.cpus, host.free_cpus, NUMBER), ("memory", use.memory, host.free_memory, BYTES)]
             sums += [(f"device {at}", share, host.free[at], SHARE) for at, share in use.shares.items()]
             for what, taken, free, unit in sums:
-                if _exceeds(taken, free or 0):
+                if exceeds(taken, free or 0):
                     amounts = f"{show(taken, unit)} of its {what}, and has {show(free or 0, unit)} free"
                     yield "overcommitted", f"`{host.name}` gives {amounts}"
 
@@ -192,11 +202,21 @@ class Audit:
                 for name, amount in _amounts(tasks, tasks.device_count).items():
                     added[job.team, name] += tasks.count * amount
         for quota in self._problem.question.quotas:
-            for name, unit in (("devices", NUMBER), ("cpus", NUMBER), ("memory", BYTES)):
+            for name, unit in UNITS.items():
                 key, most = (quota.holder, name), getattr(quota, name)
-                if most is not None and added[key] and _exceeds(held := before[key] + added[key], most):
+                if most is not None and added[key] and exceeds(held := before[key] + added[key], most):
                     amounts = f"{show(held, unit)} of `{name}`, and its quota is {show(most, unit)}"
                     yield "over-quota", f"the team `{quota.holder}` would hold {amounts}"
+
+    def _domains(self) -> Iterator[tuple[str, str]]:
+        yield from rival_faults(self._problem, self._plan)
+        if self._problem.limits_domains:
+            yield from self.accounts.faults()
+
+    @cached_property
+    def accounts(self) -> Accounts:
+        jobs = (self._problem.jobs[number] for number in self.values)
+        return Accounts(self._problem, [(job, self._placed[job.name]) for job in jobs])
 
     def free(self, node: int) -> list[float]:
         """The share of each device that the plan leaves."""
@@ -222,6 +242,8 @@ class Audit:
         }
         if self._problem.widest and all(price_of(kind) is not None for kind in self._problem.widest):
             metrics["cost"] = math.fsum((price_of(kind) or 0) * count for kind, count in given)
+        if self._problem.federated:
+            metrics |= self.accounts.metrics()
         # A sum that meets a `require` but for rounding meets it.
         for each in self._problem.question.requirements:
             if math.isclose(metrics.get(each.metric, math.nan), each.value, rel_tol=2 * _RELATIVE):
@@ -258,7 +280,3 @@ def _zone(level: str, site: Site, host: Host) -> Hashable:
 
 def _amounts(holder: Tasks | Tenant, devices: int) -> dict[str, float]:
     return {"devices": devices * holder.share, "cpus": holder.cpus, "memory": holder.memory}
-
-
-def _exceeds(amount: float, most: float) -> bool:
-    return amount > most * (1 + 2 * _RELATIVE) + _ABSOLUTE

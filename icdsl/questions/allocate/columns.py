@@ -8,8 +8,9 @@ import numpy as np
 
 from icdsl import milp
 from icdsl.milp.linear import Linear, Model
-from icdsl.questions.allocate.admission import Admission, Slots, scaled
+from icdsl.questions.allocate.admission import Admission, scaled
 from icdsl.questions.allocate.hardware import Floats, Ints
+from icdsl.questions.allocate.lending import Slots
 from icdsl.questions.allocate.packing import Held, Packing
 from icdsl.questions.allocate.pricing import Classes
 from icdsl.questions.allocate.purse import Purse

@@ -15,12 +15,15 @@ import numpy as np
 
 from icdsl.base.budget import Budget
 from icdsl.base.units import BYTES, NUMBER, show
-from icdsl.graphs.arrays import Floats
+from icdsl.graphs.arrays import Bools, Floats
 from icdsl.questions.allocate.explain_conflict import Conflict
+from icdsl.questions.allocate.explain_domains import Allowances
 from icdsl.questions.allocate.explain_room import Demand, Fit, Nodes, Room, Spare
 from icdsl.questions.allocate.problem import Plan, Problem, Refusal, Speeds
+from icdsl.questions.allocate.tenancy import are_rivals, guarded_teams, has_unnamed_use
 from icdsl.readers.survey import in_natural_order, listed
 from icdsl.spec import Job
+from icdsl.spec.hosts import Tenant
 
 _NAMES_SHOWN, _NAMES_KEPT = 4, 32
 #: Conflicts are sought for this share of the time limit in any case, and then until only so much of it is left.
@@ -37,6 +40,7 @@ class Holding(NamedTuple):
     cpus: float
     memory: float
     priority: int | None = None
+    team: str | None = None
 
 
 def refusals(problem: Problem, plan: Plan, budget: Budget) -> tuple[Refusal, ...]:
@@ -45,10 +49,12 @@ def refusals(problem: Problem, plan: Plan, budget: Budget) -> tuple[Refusal, ...
     explainer = _Explainer(problem, plan, budget)
     known: dict[object, Refusal] = {}
     alike: dict[object, Refusal] = {}
-    found = []
+    found, teams = [], {*guarded_teams(problem.question), *(quota.holder for quota in problem.question.quotas)}
     for job, speeds in zip(problem.jobs, problem.speeds, strict=True):
         if job.name not in admitted:
-            rest = (job.within, job.partition, job.team if problem.question.quotas else None, job.priority)
+            home = (bool(job.home), problem.domain_of(job.home)) if problem.limits_domains else None
+            team = job.team if job.team in teams else None
+            rest = (job.within, job.partition, team, job.priority, home, problem.domains_of(job))
             if (key := (id(job.tasks), id(speeds), rest)) not in known:
                 if (same := (job.tasks, id(speeds), rest)) not in alike:
                     refusal = explainer.refusal(job, speeds)
@@ -58,13 +64,20 @@ def refusals(problem: Problem, plan: Plan, budget: Budget) -> tuple[Refusal, ...
     return tuple(found)
 
 
+def demand_of(problem: Problem, job: Job, speeds: Speeds) -> Demand:
+    types = None if speeds is None else tuple(speeds)
+    return Demand(job.tasks, job.within, job.partition, types, problem.domains_of(job))
+
+
 class _Explainer:
     def __init__(self, problem: Problem, plan: Plan, budget: Budget) -> None:
         self._problem, self._plan, self._budget = problem, plan, budget
         self._grace = time.monotonic() + _GRACE * budget.time_limit
+        self._guarded = bool(guarded_teams(problem.question))
+        self._unbarred: dict[tuple[str | None, bool], Bools] = {}
 
     def refusal(self, job: Job, speeds: Speeds) -> Refusal:
-        demand = Demand(job.tasks, job.within, job.partition, None if speeds is None else tuple(speeds))
+        demand = demand_of(self._problem, job, speeds)
         if self._nodes.idle.excludes(demand):
             return self._conflict(job, demand)
         if not self._nodes.idle.fits(demand):
@@ -72,12 +85,20 @@ class _Explainer:
             return Refusal(job.name, "no-fit", reason, tuple(t.name for t in job.tasks), remedy="ask for fewer copies")
         if over := self._over_quota(job):
             return over
-        if self._after.fits(demand):
-            return self._passed_over(job)
-        if fit := self._before.find(demand, self._rivalry):
+        left, limits = self._after.only(self._clear_of_rivals(job, placed=True)), self._allowances
+        if left.fits(demand):
+            fit = left.find(demand) if limits and not left.only(limits.open_to(job, now=True)).fits(demand) else None
+            return (limits and fit and limits.refusal(job, fit)) or self._passed_over(job)
+        willing = limits.open_to(job, now=False) if limits else None
+        if self._guarded and (fit := self._after.only(willing).find(demand)):
+            return self._kept_apart(job, fit)
+        before = self._before.only(willing).only(self._clear_of_rivals(job, placed=False))
+        if fit := before.find(demand, self._rivalry):
             return self._taken(job, fit)
-        if fit := self._nodes.idle.find(demand, self._crowding):
+        if fit := self._nodes.idle.only(willing).find(demand, self._crowding):
             return self._busy(job, fit)
+        if limits and (fit := self._nodes.idle.find(demand)) and (unlent := limits.refusal(job, fit)):
+            return unlent
         reason = "no way was found to place all its tasks in what is left"
         return Refusal(job.name, "no-room", reason, remedy="ask for fewer copies")
 
@@ -116,17 +137,42 @@ class _Explainer:
         return None
 
     def _passed_over(self, job: Job) -> Refusal:
-        limits = [
-            each for each in self._problem.question.requirements if each.relation == "<=" and each.metric != "moved"
-        ]
+        required = self._problem.question.requirements
+        limits = [each for each in required if each.relation == "<=" and each.metric not in ("moved", "domain_load")]
         if names := tuple(each.name for each in limits):
             reason = f"it fits in what is left, but the plan must keep {_names(names)}"
             return Refusal(job.name, "over-limit", reason, names, remedy="loosen that requirement")
         reason = "it fits in what is left, and the search stopped before it was placed"
         return Refusal(job.name, "not-reached", reason, remedy="allow more time")
 
+    def _clear_of_rivals(self, job: Job, *, placed: bool) -> Bools | None:
+        """The nodes on which no rival of the job runs, and if `placed`, none has been placed."""
+        if not self._guarded:
+            return None
+        if (job.team, placed) not in self._unbarred:
+            clear = self._unbarred[job.team, placed] = np.ones(len(self._problem.hosts), bool)
+            for (team, new), nodes in self._whereabouts.items():
+                if new <= placed and are_rivals(self._problem.question, job.team, team):
+                    clear[nodes] = False
+        return self._unbarred[job.team, placed]
+
+    def _kept_apart(self, job: Job, fit: Fit) -> Refusal:
+        question, rivals = self._problem.question, dict[int, list[Holding]]()
+        for node in fit.nodes:
+            present = (*self._running(node), *self._placed.get(node, ()))
+            if own := [each for each in present if are_rivals(question, job.team, each.team)]:
+                rivals[node] = own
+        names = tuple(dict.fromkeys(each.job for own in rivals.values() for each in own))
+        teams = {job.team, *(each.team for own in rivals.values() for each in own)}
+        rules = [f"separate.{each.name}" for each in question.separate if job.team in each.teams]
+        rules += ["isolate"] * (not teams.isdisjoint(question.isolate))
+        nodes = listed(self._nodes.hosts[node].name for node in rivals)
+        reason = f"there is room on {nodes}, but it must not share a node with {_names(names)}"
+        named = tuple(name for name in names if name != _IN_USE)[:_NAMES_KEPT]
+        return Refusal(job.name, "rival-tenant", reason, tuple(rules), named, "wait for that to end, or let them share")
+
     def _taken(self, job: Job, fit: Fit) -> Refusal:
-        blockers, nodes = self._blockers(fit, self._before, self._placed)
+        blockers, nodes = self._blockers(job, fit, self._before, self._placed)
         names = tuple(dict.fromkeys(each.job for each in blockers))
         top = max((each.priority or 0 for each in blockers), default=job.priority)
         rank = "of higher priority" if top > job.priority else "which the plan prefers"
@@ -136,13 +182,15 @@ class _Explainer:
 
     def _busy(self, job: Job, fit: Fit) -> Refusal:
         everyone = {node: [*self._running(node), *self._placed.get(node, ())] for node in fit.nodes}
-        blockers, nodes = self._blockers(fit, self._nodes.idle, everyone)
+        blockers, nodes = self._blockers(job, fit, self._nodes.idle, everyone)
         names = tuple(dict.fromkeys(each.job for each in sorted(blockers, key=lambda each: each.priority is not None)))
         reason = f"what already runs leaves it no room: {_names(names)} on {nodes}"
         named = tuple(name for name in names if name != _IN_USE)[:_NAMES_KEPT]
         return Refusal(job.name, "nodes-busy", reason, (), named, "wait for that to end")
 
-    def _blockers(self, fit: Fit, room: Room, holdings: dict[int, list[Holding]]) -> tuple[list[Holding], str]:
+    def _blockers(
+        self, job: Job, fit: Fit, room: Room, holdings: dict[int, list[Holding]]
+    ) -> tuple[list[Holding], str]:
         """Holdings whose end would let the job in, with none to spare on any node; and the nodes that they are on."""
         blockers, nodes = list[Holding](), list[str]()
         for node, copies in fit.nodes.items():
@@ -154,7 +202,7 @@ class _Explainer:
                 left: Spare | None = (without := _without(spare, own))
                 for tasks, usable in copies:
                     left = left and left.less(tasks, usable)
-                if left:
+                if left and not are_rivals(self._problem.question, job.team, own[0].team):
                     spare = without
                 else:
                     blockers += own
@@ -167,18 +215,33 @@ class _Explainer:
         rest = _without(idle, named)
         shares = ((at, one - other) for at, (one, other) in enumerate(zip(rest.devices, room.devices, strict=True)))
         unnamed = [Holding(_IN_USE, (at,), share, 0, 0) for at, share in shares if share > 1e-9]
-        return [*named, *unnamed, Holding(_IN_USE, (), 0, rest.cpus - room.cpus, rest.memory - room.memory)]
+        unnamed.append(Holding(_IN_USE, (), 0, rest.cpus - room.cpus, rest.memory - room.memory))
+        return [*named, *unnamed] if has_unnamed_use(self._problem.hosts[node]) else list(named)
 
     @cached_property
     def _nodes(self) -> Nodes:
-        return Nodes(self._problem.hosts, [site.name for site in self._problem.host_sites])
+        return Nodes(self._problem.hosts, self._problem.host_sites)
+
+    @cached_property
+    def _allowances(self) -> Allowances | None:
+        return Allowances(self._problem, self._plan, self._nodes) if self._problem.limits_domains else None
+
+    @cached_property
+    def _whereabouts(self) -> dict[tuple[str | None, bool], list[int]]:
+        """The nodes of each team's running jobs, and with True, of those that the plan places."""
+        found: dict[tuple[str | None, bool], list[int]] = defaultdict(list)
+        found[None, False] = [node for node, host in enumerate(self._problem.hosts) if has_unnamed_use(host)]
+        for new, holdings in ((False, self._tenants), (True, self._placed)):
+            for node, each in ((node, each) for node, own in holdings.items() for each in own):
+                found[each.team, new].append(node)
+        return found
 
     @cached_property
     def _whole(self) -> Nodes | None:
         """With the nodes that are left out, last; if there are any."""
-        out = [(host, site.name) for site in self._problem.sites for host in site.left_out]
-        clusters = [site.name for site in self._problem.host_sites] + [name for _, name in out]
-        return Nodes([*self._problem.hosts, *(host for host, _ in out)], clusters) if out else None
+        out = [(host, site) for site in self._problem.sites for host in site.left_out]
+        sites = [*self._problem.host_sites, *(site for _, site in out)]
+        return Nodes([*self._problem.hosts, *(host for host, _ in out)], sites) if out else None
 
     @cached_property
     def _moved(self) -> list[tuple[int, Holding, int, Holding]]:
@@ -187,16 +250,14 @@ class _Explainer:
         for move in self._plan.moves:
             source, target = (self._problem.host_index[move.cluster, name] for name in (move.source, move.node))
             tenant = next(each for each in self._problem.hosts[source].running if each.name == move.job)
-            old = Holding(tenant.name, tenant.devices, tenant.share, tenant.cpus, tenant.memory)
+            old = _holding(tenant)
             moved.append((source, old, target, old._replace(devices=move.devices)))
         return moved
 
     @cached_property
     def _tenants(self) -> dict[int, list[Holding]]:
         tenants = {
-            node: [Holding(each.name, each.devices, each.share, each.cpus, each.memory) for each in host.running]
-            for node, host in enumerate(self._problem.hosts)
-            if host.running
+            node: list(map(_holding, host.running)) for node, host in enumerate(self._problem.hosts) if host.running
         }
         for source, old, target, new in self._moved:
             tenants[source].remove(old)
@@ -209,17 +270,17 @@ class _Explainer:
         for each in self._plan.placements:
             job = jobs[each.job]
             tasks = job.tasks[0] if len(job.tasks) == 1 else next(t for t in job.tasks if t.name == each.task)
-            holding = Holding(job.name, each.devices, each.share, tasks.cpus, tasks.memory, job.priority)
+            holding = Holding(job.name, each.devices, each.share, tasks.cpus, tasks.memory, job.priority, job.team)
             placed[self._problem.host_index[each.cluster, each.node]].append(holding)
         return placed
 
     @cached_property
     def _by_team(self) -> dict[str | None, list[Holding]]:
-        teams, holdings = {job.name: job.team for job in self._problem.jobs}, defaultdict(list)
+        holdings = defaultdict(list)
         for each in (tenant for host in self._problem.hosts for tenant in host.running):
-            holdings[each.account].append(Holding(each.name, each.devices, each.share, each.cpus, each.memory))
+            holdings[each.account].append(_holding(each))
         for holding in (holding for own in self._placed.values() for holding in own):
-            holdings[teams[holding.job]].append(holding)
+            holdings[holding.team].append(holding)
         return holdings
 
     @cached_property
@@ -252,6 +313,10 @@ class _Explainer:
         hosts = self._problem.hosts
         jobs = [len(host.running) + len(self._placed.get(node, ())) for node, host in enumerate(hosts)]
         return np.array(jobs, np.float64) + [len(host.free) - sum(host.free) + bool(host.used_cpus) for host in hosts]
+
+
+def _holding(tenant: Tenant) -> Holding:
+    return Holding(tenant.name, tenant.devices, tenant.share, tenant.cpus, tenant.memory, None, tenant.account)
 
 
 def _less(room: Room, holdings: Iterable[tuple[int, Holding]]) -> Room:

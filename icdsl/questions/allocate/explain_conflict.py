@@ -13,7 +13,7 @@ from icdsl.spec.validation import either
 
 #: Each field of a group of tasks that may stand in the way, and the value at which it does not.
 _FREE: dict[str, Any] = {"count": 1, "devices": 0, "share": 1e-6, "cpus": 0, "memory": 0, "kinds": (), "types": ()}
-_FREE["tolerations"] = ("*",)
+_FREE |= {"tolerations": ("*",), "spread": None}
 #: The steps in which a remedy lowers an amount.
 _STEPS = {"count": 1, "devices": 1, "share": 0.01, "cpus": 0.001, "memory": 2**20}
 #: Sets that are tried, the smallest first: all those of 8 requirements. Past that, a conflict has no needless member.
@@ -67,9 +67,7 @@ class Conflict:
                 idle = (field == "share" and tasks.share == 1) or (field == "tolerations" and not tainted)
                 if getattr(tasks, field) != free and not idle:
                     yield Need(field, group)
-        yield from (
-            Need(field) for field in ("within", "partition", "speeds") if getattr(self._demand, field) is not None
-        )
+        yield from (Need(field) for field in Demand._fields[1:] if getattr(self._demand, field) is not None)
 
     def _smallest(self) -> list[Need]:
         needs = list(self._all)
@@ -117,6 +115,9 @@ class Conflict:
             return {
                 "within": f"all its tasks within one {demand.within}",
                 "partition": f"the partition `{demand.partition}`",
+                "domains": f"nodes in the domains {_quoted(sorted(demand.domains), ' or ')}"
+                if demand.domains
+                else "its `domains`, none of which the question is asked `on`",
                 "speeds": f"a single type of device that it can run on ({fitting})",
             }[need.field]
         tasks = demand.tasks[need.group]
@@ -135,9 +136,15 @@ class Conflict:
             return f'write `within = "{wider}"`' if wider else "leave `within` out"
         if need.field == "speeds":
             return "give its model more devices, or use a type that is measured or declared (see the assumptions)"
+        if need.field == "spread" and need.group is not None:
+            return self._closer(need.group)
         fit = self._room.find(relaxed)
         assert fit is not None
         hosts = [self._room.nodes.hosts[node] for node in fit.nodes]
+        if need.field == "domains":
+            others = [self._room.nodes.sites[node].domain for node in fit.nodes]
+            added = [name for name in others if name and name not in (self._demand.domains or ())]
+            return f"add {_quoted(added)} to its `domains`" if all(others) else "leave `domains` out"
         if need.group is None:
             shared = [name for name in hosts[0].partitions if all(name in host.partitions for host in hosts)]
             return f"use the partition `{shared[0]}`" if shared else "leave `partition` out"
@@ -147,6 +154,17 @@ class Conflict:
         field = "name" if need.field == "types" else "kind"
         found = [getattr(each, field) for host in hosts for each in host.devices]
         return f"add {_quoted(found)} to its `{need.field}`" if found and all(found) else f"leave `{need.field}` out"
+
+    def _closer(self, group: int) -> str:
+        """The least `max_together` that will do."""
+        tasks = self._demand.tasks
+
+        def too_few(most: int) -> bool:
+            changed = (*tasks[:group], replace(tasks[group], max_together=most), *tasks[group + 1 :])
+            return not self._room.fits(self._demand._replace(tasks=changed))
+
+        least = _last(too_few, tasks[group].count) + 1
+        return f"write `max_together = {least}`" if least < tasks[group].count else "leave `spread` out"
 
 
 def _task_words(field: str, value: Any, tasks: Tasks, taints: list[str]) -> str:
@@ -162,6 +180,8 @@ def _task_words(field: str, value: Any, tasks: Tasks, taints: list[str]) -> str:
         case "memory":
             exact = f"{value / 2**20:,.0f} MiB" if value % 2**30 and not value % 2**20 else show(value, BYTES)
             return f"{exact} of memory on a node"
+        case "spread":
+            return f"at most {tasks.max_together:,} in each {value}"
         case "tolerations":
             return f"nodes free of the taints {_quoted(taints)}"
     return f"devices of the {field[:-1]} " + _quoted(tasks.type_names if field == "types" else value, " or ")

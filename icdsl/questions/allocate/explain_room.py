@@ -1,8 +1,9 @@
 """Whether one job fits in some state of the nodes, and where. It is asked thousands of times, so it works on arrays."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from icdsl.graphs.arrays import Bools, Floats, Ints
-from icdsl.questions.allocate.problem import accepts, hosts_tasks, in_partition
+from icdsl.questions.allocate.problem import Site, accepts, hosts_tasks, in_partition
 from icdsl.spec import Job
 from icdsl.spec.hosts import DeviceType, Host
 from icdsl.spec.job import Tasks
@@ -28,6 +29,7 @@ class Demand(NamedTuple):
     within: str | None = None
     partition: str | None = None
     speeds: tuple[DeviceType, ...] | None = None
+    domains: frozenset[str] | None = None
 
 
 class Fit(NamedTuple):
@@ -43,8 +45,8 @@ class _Undecided(Exception):
 class Nodes:
     """What no plan changes. A *pool* is one node's devices of one type."""
 
-    def __init__(self, hosts: Sequence[Host], clusters: Sequence[str]) -> None:
-        self.hosts, self._clusters = hosts, clusters
+    def __init__(self, hosts: Sequence[Host], sites: Sequence[Site]) -> None:
+        self.hosts, self.sites = hosts, sites
         types: dict[DeviceType, int] = {}
         numbered: dict[int, tuple[int, ...]] = {}
         for host in hosts:
@@ -75,11 +77,18 @@ class Nodes:
             self._allowed[key] = np.array(sorts, bool)[self._sort]
         return self._allowed[key]
 
+    def inside(self, domains: frozenset[str]) -> Bools:
+        """By node."""
+        if domains not in self._allowed:
+            self._allowed[domains] = np.array([site.domain in domains for site in self.sites], bool)
+        return self._allowed[domains]
+
     def scopes(self, within: str | None) -> Ints:
-        """By node, the number of the leaf, pod or cluster that holds it."""
+        """By node, the number of the leaf, pod, cluster or domain that holds it."""
         if within not in self._scopes:
             places = (getattr(host, str(within), None) for host in self.hosts)
-            self._scopes[within] = _numbered(zip(self._clusters, places, strict=True))
+            owners = (site.realm if within == "domain" else site.name for site in self.sites)
+            self._scopes[within] = _numbered(zip(owners, places, strict=True))
         return self._scopes[within]
 
     @cached_property
@@ -126,6 +135,11 @@ class Room:
     cpus: Floats
     memory: Floats
     _by_pool: dict[tuple[int, float], Ints] = field(default_factory=dict)
+    #: The nodes that may be used, if not all.
+    open: Bools | None = None
+
+    def only(self, nodes: Bools | None) -> "Room":
+        return self if nodes is None else replace(self, open=nodes if self.open is None else nodes & self.open)
 
     def spare(self, node: int) -> Spare:
         free = self.devices[self.nodes.first[node] : self.nodes.first[node + 1]].tolist()
@@ -157,11 +171,12 @@ class Room:
                 tuple(accepts(tasks, each) and only in (None, each) for each in self.nodes.types)
                 for tasks in demand.tasks
             ]
-            copies = [self._copies(*pair, demand.partition) for pair in zip(demand.tasks, usable, strict=True)]
+            copies = [self._copies(*pair, demand) for pair in zip(demand.tasks, usable, strict=True)]
             roomy = self._roomy(demand, copies, scopes)
             if not roomy.any():
                 continue
-            if cost is None and self._plainly_fits(demand.tasks, copies, scopes == roomy.argmax()):
+            plain = cost is None and not any(tasks.apart for tasks in demand.tasks)
+            if plain and self._plainly_fits(demand.tasks, copies, scopes == roomy.argmax()):
                 return Fit({})
             useful = np.flatnonzero(np.sum(copies, axis=0) * roomy[scopes])
             useful = useful if cost is None else useful[np.argsort(cost[useful], kind="stable")]
@@ -194,6 +209,10 @@ class Room:
         roomy: Bools = np.all(
             [np.bincount(scopes, own) >= t.count for t, own in zip(demand.tasks, copies, strict=True)], 0
         )
+        for tasks, own in ((tasks, own) for tasks, own in zip(demand.tasks, copies, strict=True) if tasks.apart):
+            parts, of_node = np.unique(scopes * len(scopes) + self.nodes.scopes(tasks.apart), return_inverse=True)
+            apart = np.minimum(np.bincount(of_node, own), tasks.max_together)
+            roomy &= np.bincount(parts // len(scopes), apart) >= tasks.count
         if len(demand.tasks) > 1:
             useful, nodes = np.any(copies, axis=0), self.nodes
             devices = np.bincount(nodes.pool_host[nodes.pool], self.devices, len(scopes))
@@ -204,10 +223,14 @@ class Room:
                 roomy &= np.bincount(scopes, free * useful) >= needed * (1 - _ROUNDING)
         return roomy
 
-    def _copies(self, tasks: Tasks, usable: tuple[bool, ...], partition: str | None) -> Floats:
+    def _copies(self, tasks: Tasks, usable: tuple[bool, ...], demand: Demand) -> Floats:
         """By node, how many it could hold."""
         nodes = self.nodes
-        allowed = np.where(nodes.allowed(tasks, partition), float(tasks.count), 0.0)
+        allowed = np.where(nodes.allowed(tasks, demand.partition), float(tasks.count), 0.0)
+        if demand.domains is not None:
+            allowed *= nodes.inside(demand.domains)
+        if self.open is not None:
+            allowed *= self.open
         copies = _limited(allowed, tasks, self.cpus, self.memory)
         if tasks.device_count:
             by_pool = self._pool_copies(tasks.device_count, tasks.share) * np.array(usable, bool)[nodes.pool_type]
@@ -245,12 +268,12 @@ class _Search:
 
     def among(self, nodes: list[int]) -> Fit | None:
         if len(self._groups) == 1:
-            return self._spread(nodes)
+            return self._deal(nodes)
         self._steps += len(nodes) * len(self._groups)
         order = [group for group in self._groups for _ in range(group[0].count)]
         spare: dict[int, Spare] = {}
         path: list[tuple[int, Spare]] = []
-        at = 0
+        at, together = 0, Counter[Hashable]()
         while len(path) < len(order):
             if (steps := self._steps) == 0:
                 raise _Undecided
@@ -262,11 +285,14 @@ class _Search:
                     return None
                 at, before = path.pop()
                 spare[at] = before
+                together[self._zone(order[len(path)][0], nodes[at])] -= 1
                 at += 1
                 continue
             before = spare.get(at) or self._room.spare(nodes[at])
-            if copies[nodes[at]] and (after := before.less(tasks, usable)):
+            zone = self._zone(tasks, nodes[at])
+            if copies[nodes[at]] and together[zone] < _most_together(tasks) and (after := before.less(tasks, usable)):
                 spare[at] = after
+                together[zone] += 1
                 path.append((at, before))
                 at *= len(path) < len(order) and order[len(path)] is group
             else:
@@ -276,18 +302,28 @@ class _Search:
             fit.nodes.setdefault(nodes[at], []).append((tasks, usable))
         return fit
 
+    def _zone(self, tasks: Tasks, node: int) -> Hashable:
+        """Where a copy counts against its group's `spread`."""
+        return tasks.name, int(self._room.nodes.scopes(tasks.apart)[node])
+
     def _require_proof(self, nodes: list[int]) -> None:
         """Every choice of nodes was tried, which is a proof unless the choice of devices in a node matters."""
         mixed = any(len(set(self._room.nodes.device_types[node])) > 1 for node in nodes)
         if mixed or any(tasks.share < 1 for tasks, _, _ in self._groups):
             raise _Undecided
 
-    def _spread(self, nodes: list[int]) -> Fit:
+    def _deal(self, nodes: list[int]) -> Fit:
         (tasks, usable, copies), fit = self._groups[0], Fit({})
-        left = tasks.count
+        left, together = tasks.count, Counter[Hashable]()
         for node in nodes:
             if not left:
                 break
-            here = min(left, int(copies[node]))
-            fit.nodes[node], left = [(tasks, usable)] * here, left - here
+            zone = self._zone(tasks, node)
+            if here := min(left, int(copies[node]), _most_together(tasks) - together[zone]):
+                fit.nodes[node], left = [(tasks, usable)] * here, left - here
+                together[zone] += here
         return fit
+
+
+def _most_together(tasks: Tasks) -> int:
+    return tasks.max_together if tasks.apart else tasks.count

@@ -44,9 +44,12 @@ class Direct:
         self._wholes: dict[tuple[int, int], dict[int, int]] = {}
         for (node, kind), draws in self.supply.draws.items():
             self._devices(node, kind, draws)
+        for node in list(self.supply.placed) if len(room.hardware.parties) > 1 else ():
+            self._tenants(node)
         self._levels = {goal: self._level(goal, terms) for goal, terms in list(self.admission.goals.items())}
         prefer = self._shapes.problem.question.prefer
-        self.waste = {"packed": self._stranded, "cheapest": self.supply.cost, "even": self._squared_loads}[prefer]()
+        wastes = {"packed": self._stranded, "cheapest": self.supply.cost, "even": self._squared_loads}
+        self.waste = (wastes | {"balanced": self._imbalance})[prefer]()
         self.program, self.variables = model.program(self._shapes.problem.question.name or "allocate")
 
     def _devices(self, node: int, kind: int, draws: list[Draw]) -> None:
@@ -89,6 +92,40 @@ class Direct:
                 terms = {variable: 1, draw.variable: -draw.times}
                 model.row("distinct", *place, at, terms=terms, high=0, why="a copy's devices are distinct")
             yield at, variable
+
+    def _tenants(self, node: int) -> None:
+        """No party comes to a node that a rival comes to, or stays on. One that cannot leave has barred it already."""
+        model, items, rivals = self._model, self._shapes.items, self._room.hardware.rivals
+        comes: dict[int, int] = {}
+        for item, placed in self.supply.placed[node].items():
+            if (party := items[item].party) not in comes:
+                comes[party] = model.variable("comes", node, party, high=1)
+            terms = {placed: 1, comes[party]: -model.columns[placed].high}
+            model.row("team", node, item, terms=terms, high=0, why="a team with a task on a node is on it")
+        for party, variable in comes.items():
+            for other in (other for other in comes if other < party and rivals[party, other]):
+                terms = {variable: 1, comes[other]: 1}
+                model.row("rivals", node, party, other, terms=terms, high=1, why="these teams share no node")
+            for moved, mover in self.supply.leavers[node].items():
+                if rivals[party, items[mover.item].party]:
+                    terms = {variable: 1, moved: -1}
+                    model.row("leaves", node, party, moved, terms=terms, high=0, why="a running rival leaves first")
+
+    def _imbalance(self) -> dict[int, float]:
+        model, borders = self._model, self._shapes.borders
+        highest, lowest = (model.variable(name, high=1, integer=False) for name in ("highest", "lowest"))
+        for domain in np.flatnonzero(borders.capacity).tolist():
+            whole, given = (
+                float(borders.capacity[domain]),
+                self.admission.shares.given.get((domain, borders.measure), {}),
+            )
+            load, before = (
+                {variable: size / whole for variable, size in given.items()},
+                float(borders.used[domain]) / whole,
+            )
+            model.row("busiest", domain, terms=load | {highest: -1}, high=-before)
+            model.row("idlest", domain, terms=load | {lowest: -1}, low=-before)
+        return {highest: 1, lowest: -1}
 
     def _level(self, goal: int, terms: Mapping[int, float]) -> tuple[int, float]:
         """A variable that a goal is at least, with its unit."""

@@ -1,7 +1,7 @@
 """Plans made one job at a time: the baselines, the first plans, and the filling of what room a plan leaves."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Literal
 
 from icdsl.questions.allocate.packing import Held, Packing
@@ -56,9 +56,9 @@ def fill(packing: Packing, kinds: list[Kind], policy: Policy, proposed: Mapping[
     return packing
 
 
-def above(packing: Packing, goal: int) -> Packing:
-    """A copy with only the jobs of earlier goals, and the running jobs as they have moved."""
+def above(packing: Packing, goal: int, also: Container[int] = ()) -> Packing:
+    """A copy with only the jobs of earlier goals and of the kinds `also`, and the running jobs as they have moved."""
     kept = packing.copy()
-    for job in [job for job in kept.held if kept.kind(job).goal >= goal]:
+    for job in [job for job in kept.held if kept.kind(job).goal >= goal and kept.shapes.kind_of[job] not in also]:
         kept.release(job)
     return kept

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from icdsl.questions.allocate.problem import Problem, Site, price_of
+from icdsl.questions.allocate.tenancy import are_rivals, guarded_teams, teams_on
 from icdsl.spec.hosts import Host, Tenant
 
 Ints = NDArray[np.int64]
@@ -21,6 +22,8 @@ CORE = WHOLE
 ANYWHERE = "anywhere"
 #: More than any node has of anything, and far from overflow.
 PLENTY = 2**60
+#: The party of a need that is only a part of what someone holds.
+NOBODY = -1
 
 
 class Need(NamedTuple):
@@ -29,10 +32,11 @@ class Need(NamedTuple):
     cpus: int
     memory: int
     share: int
+    party: int = NOBODY
 
 
-def need_of(cpus: float, memory: float, share: float) -> Need:
-    return Need(min(round(cpus * CORE), PLENTY), min(round(memory), PLENTY), round(share * WHOLE))
+def need_of(cpus: float, memory: float, share: float, party: int = NOBODY) -> Need:
+    return Need(min(round(cpus * CORE), PLENTY), min(round(memory), PLENTY), round(share * WHOLE), party)
 
 
 class Hardware:
@@ -78,6 +82,27 @@ class Hardware:
             "cluster": numbered(sites),
             "domain": numbered(site.realm for site in problem.host_sites),
         }
+        self._cells: dict[tuple[str, str], tuple[Ints, Ints]] = {}
+
+        #: Each team that has a rival is one of P parties, and all others are party 0.
+        self.parties = {team: at for at, team in enumerate([None, *guarded_teams(problem.question)])}
+        teams = list(self.parties)
+        self.rivals: Ints = np.array([[are_rivals(problem.question, a, b) for b in teams] for a in teams], np.int64)
+        #: How many of those who run on each node keep each party off it [N, P].
+        self.barred: Ints = np.zeros((self.count, len(teams)), np.int64)
+        for node, host in enumerate(hosts if len(teams) > 1 else ()):
+            for team in teams_on(host):
+                self.barred[node] += self.rivals[self.party(team)]
+
+    def party(self, team: str | None) -> int:
+        return self.parties.get(team, 0)
+
+    def cells(self, outer: str, inner: str) -> tuple[Ints, Ints]:
+        """The parts into which one level cuts the zones of another: the part of each node, and the zone of each."""
+        if (outer, inner) not in self._cells:
+            parts, of_node = np.unique(self.zones[outer] * self.count + self.zones[inner], return_inverse=True)
+            self._cells[outer, inner] = of_node, parts // self.count
+        return self._cells[outer, inner]
 
     def _banks(self, types: list[int]) -> list[tuple[int, list[int]]]:
         order = sorted(set(types), key=lambda each: (self.prices[each], each))

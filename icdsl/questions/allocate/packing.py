@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from icdsl.base.budget import Budget
+from icdsl.questions.allocate.borders import Ledger
 from icdsl.questions.allocate.hardware import WHOLE, Floats, Need
 from icdsl.questions.allocate.problem import Move, Placement, Plan
 from icdsl.questions.allocate.room import Policy, Room, Spot
@@ -32,8 +33,9 @@ class Packing:
         self.gains: Floats = np.zeros(len(shapes.caps))
         self.charges = [0.0] * len(shapes.limits)
         self.cost, self.moved, self.preferred = 0.0, 0, 0
-        #: Gangs for which there has been no room since any was last given back.
-        self._refused: set[int] = set()
+        self.ledger = Ledger(shapes.borders)
+        #: Gangs for which there has been no room since any was last given back, each with its home if that matters.
+        self._refused: set[tuple[int, int]] = set()
         first = len(shapes.problem.jobs)
         self.homes = {
             first + at: Spot(each.node, tuple(sorted(each.tenant.devices))) for at, each in enumerate(shapes.movers)
@@ -44,7 +46,7 @@ class Packing:
     def copy(self) -> Self:
         twin = copy(self)
         twin.room, twin.held, twin._refused = self.room.copy(), dict(self.held), set()
-        twin.gains, twin.charges = self.gains.copy(), list(self.charges)
+        twin.gains, twin.charges, twin.ledger = self.gains.copy(), list(self.charges), self.ledger.copy()
         return twin
 
     def kind(self, job: int) -> Kind:
@@ -55,15 +57,18 @@ class Packing:
         return (need for need, count in self.kind(job).needs for _ in range(count))
 
     def score(self) -> Floats:
-        """Each goal, then the fewest moves, then the most preferences met. The first that differs decides."""
-        return np.append(np.minimum(self.gains, self.shapes.caps), (-self.moved, self.preferred))
+        """Each goal, then the ties from the fewest moves on. The first that differs decides."""
+        ties = (-self.moved, self.preferred, -self.ledger.spanning, -self.ledger.toll, -self.ledger.away)
+        return np.append(np.minimum(self.gains, self.shapes.caps), ties)
 
     def waste(self) -> float:
         """What the question's `prefer` would lessen."""
         prefer = self.shapes.problem.question.prefer
         if prefer == "even":
             return float(np.square(self.room.loads()).sum())
-        return self.cost if prefer == "cheapest" else float(self.room.arrays()[2][self.room.in_use()].sum() / WHOLE)
+        if prefer == "balanced":
+            return self.ledger.imbalance()
+        return self.cost if prefer == "cheapest" else float(self.room.volume[self.room.in_use()].sum() / WHOLE)
 
     def beats(self, other: "Packing") -> bool:
         return compare(np.append(self.score(), -self.waste()), np.append(other.score(), -other.waste())) > 0
@@ -90,6 +95,9 @@ class Packing:
         for limit, amount in held.mode.charges:
             self.charges[limit] += times * amount
         self.preferred += times * held.mode.preferred
+        if self.shapes.borders.active:
+            kind = self.kind(job)
+            self.ledger.book(kind.home, kind.talks, zip(self.needs(job), held.spots, strict=True), times)
         if self.shapes.priced:
             self.cost += times * self._price(job, held.spots)
 
@@ -117,17 +125,33 @@ class Packing:
             return False
         self.hold(job, Held(mode, spots))
         over = self.cost > self.shapes.most_cost * (1 + ROUNDING) + 1e-15 or self.moved > self.shapes.most_moves
-        if over or any(self.room.is_overdrawn(spot.node) for spot in spots):
+        over = over or (self.shapes.borders.limited and bool(np.any(self.ledger.overdrawn())))
+        if over or any(self.room.is_overdrawn(spot.node) for spot in spots) or self._meets_rival(job, spots):
             self._book(job, self.held.pop(job), -1)
             return False
         return True
 
+    def _meets_rival(self, job: int, spots: Sequence[Spot]) -> bool:
+        """Running jobs that stay where they are may share a node as they did."""
+        hardware, party = self.shapes.hardware, self.kind(job).needs[0][0].party
+        if len(hardware.parties) == 1 or not any(self.room.barred[spot.node, party] for spot in spots):
+            return False
+        return spots[0] != self.homes.get(job) or any(
+            spot.node == spots[0].node and spot != self.homes.get(other)
+            for other, held in self.held.items()
+            if hardware.rivals[party, self.kind(other).needs[0][0].party]
+            for spot in held.spots
+        )
+
     def admit(self, job: int, policy: Policy, modes: Iterable[Mode] | None = None) -> bool:
         """Place a job greedily, in the first of its modes that finds room."""
-        for mode in self.kind(job).modes if modes is None else modes:
-            if mode.gang not in self._refused and self.affords(mode):
-                if not (spots := self.room.find(self.shapes.gangs[mode.gang], policy)):
-                    self._refused.add(mode.gang)
+        borders, kind = self.shapes.borders, self.kind(job)
+        for mode in kind.modes if modes is None else modes:
+            if (key := (mode.gang, kind.home * borders.limited)) not in self._refused and self.affords(mode):
+                bound = borders.active and job not in self.homes
+                reach = self.ledger.reach(kind.home, policy == "balanced") if bound else None
+                if not (spots := self.room.find(self.shapes.gangs[mode.gang], policy, reach)):
+                    self._refused.add(key)
                 elif self.accept(job, mode, spots):
                     return True
         return False

@@ -34,6 +34,10 @@ class Classes:
         nodes = np.flatnonzero(useful)
         zones = [hardware.zones[level] for level in sorted({item.level for item in shapes})]
         masks = [room.shapes.masks[mask] for mask in sorted({item.mask for item in shapes})]
+        borders = room.shapes.borders
+        self._parties = np.array([item.party for item in shapes], np.int64)
+        self._rivals = hardware.rivals > 0 if len(hardware.parties) > 1 else None
+        masks += [*(room.barred > 0).T, borders.of_node * borders.limited]
         alike = numbered(map(bytes, np.column_stack([free, types, *zones, *masks])[nodes]))
         for steps in (0, 16, 8, 4, 2, 1):
             sizes = [np.floor(steps * np.log2(each[nodes] + 1.0)) if steps else each[nodes] for each in (cpus, memory)]
@@ -51,6 +55,7 @@ class Classes:
         self._draws = np.zeros((len(starts), len(shapes)), np.int64)
         #: Whether a class may take an item [C, I], and what its devices then cost.
         self.able = np.array([room.shapes.masks[item.mask][self.examples] for item in shapes]).T
+        self.able &= room.barred[self.examples][:, self._parties] == 0
         self.costs: Floats = np.zeros(self.able.shape)
         every = np.arange(len(starts))
         for at, item in ((at, item) for at, item in enumerate(shapes) if item.size[0]):
@@ -70,22 +75,30 @@ class Classes:
         """
         fills = _Fills(self._room[0][classes], self._room[1][classes], self._free[classes], self._bank[classes])
         every, left = np.arange(len(classes)), np.tile(wanted, (len(classes), 1))
-        placed = []
+        placed, rivals = [], self._rivals
+        barred = np.zeros((len(classes), 0 if rivals is None else len(rivals)), bool)
+
+        def may(tries: Ints, items: Ints) -> Flags:
+            """Whether each try has one of these items left to place, and no rival of it."""
+            allowed: Flags = left[tries, items] > 0
+            return allowed if rivals is None else allowed & ~barred[tries, self._parties[items]]
 
         def put(tries: Ints, items: Ints) -> None:
             fills.put(tries, *self._needs(classes[tries], items))
             left[tries, items] -= 1
+            if rivals is not None:
+                barred[tries] |= rivals[self._parties[items]]
             placed.append(np.full(len(classes), -1))
             placed[-1][tries] = items
 
         for items in kept.T:
-            tries = np.flatnonzero((items >= 0) & (left[every, items] > 0) & (prices[classes, items] > 0))
+            tries = np.flatnonzero((items >= 0) & may(every, items) & (prices[classes, items] > 0))
             fits = fills.fits(tries, *self._needs(classes[tries, None], items[tries, None]))[:, 0]
             put(tries[fits], items[tries[fits]])
         ranked, worthy = self._ranked(classes, prices * (wanted > 0), random)
         needs, tries, effort = self._needs(classes[:, None], ranked), every, 3 * ranked.size + 20 * kept.size
         while len(tries) and len(placed) < _LONGEST:
-            worthy &= fills.fits(tries, *needs) & (left[tries[:, None], ranked] > 0)
+            worthy &= fills.fits(tries, *needs) & may(tries[:, None], ranked)
             effort += worthy.size + 10_000
             going = worthy.any(axis=1)
             if not going.all():

@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from icdsl.base.shape import Maybe, expect
 from icdsl.spec import Allocate, Cluster, Job
-from icdsl.spec.domain import Domain
+from icdsl.spec.domain import Domain, DomainLink
 from icdsl.spec.hosts import DeviceType, Host
 from icdsl.spec.job import Tasks
 
 if TYPE_CHECKING:
     from icdsl.questions.allocate.sites import Sites
+
+DOMAIN_METRICS = ("spanning", "borrowed", "domain_load", "domain_spread")
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +79,35 @@ class Problem:
         if isinstance(named, Domain):
             return next((name for name, each in self.domains.items() if each.authority == named.authority), None)
         return self._domain_names.get(named) if named else None
+
+    @cached_property
+    def links(self) -> Mapping[frozenset[str], DomainLink]:
+        """By the names of their ends. One to a domain that the question is not asked on is left out."""
+        return {
+            frozenset((name, peer)): link
+            for name, domain in self.domains.items()
+            for link in domain.links
+            if (peer := self.domain_of(link.peer))
+        }
+
+    @property
+    def federated(self) -> bool:
+        """Whether the question has domains, or treats its clusters as such."""
+        asks = any(each.metric in DOMAIN_METRICS for each in self.question.requirements)
+        return bool(self.domains) or asks or self.question.prefer == "balanced"
+
+    @property
+    def most_load(self) -> float:
+        """Of any one domain."""
+        required = self.question.requirements
+        return min(
+            (each.value for each in required if (each.metric, each.relation) == ("domain_load", "<=")), default=1
+        )
+
+    @cached_property
+    def limits_domains(self) -> bool:
+        """Whether some domain gives less than all that it has free."""
+        return self.most_load < 1 or any(each.lend for each in self.domains.values())
 
     def domains_of(self, job: Job) -> frozenset[str] | None:
         """Those that a job must stay in, if it says."""

@@ -112,8 +112,10 @@ def _groups(room: Room) -> tuple[Ints, bool]:
     shapes, hardware = room.shapes, room.hardware
     cpus, memory, free = room.arrays()
     zones = [hardware.zones[level] for level in sorted({gang.level for gang in shapes.gangs})]
-    types = [hardware.type.max(axis=1)]
-    access = [numbered(map(bytes, np.array(shapes.masks).T))]
+    spread = {item.spread.level for item in shapes.items if item.spread}
+    zones += [hardware.zones[level] for level in sorted(spread & {"cluster", "domain"})]
+    types = [hardware.type.max(axis=1), shapes.borders.of_node * shapes.borders.limited]
+    access = [numbered(map(bytes, np.column_stack([*shapes.masks, room.barred > 0])))]
     build = [hardware.devices, hardware.cores, hardware.bytes]
     idle = [(free == WHOLE).sum(axis=1)]
     # Pooling loses least among nodes that are short of the same thing.
@@ -141,4 +143,4 @@ def _groups(room: Room) -> tuple[Ints, bool]:
         )
         if pairs <= _MOST_PAIRS:
             return groups, zoned
-    return numbered(types[0].tolist()), False
+    return numbered(zip(*(trait.tolist() for trait in types), strict=True)), False

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 import numpy as np
 
 from icdsl.base.budget import Budget
-from icdsl.questions.allocate.hardware import WHOLE, Flags, Floats, Ints
+from icdsl.questions.allocate.borders import ABROAD, Ledger
+from icdsl.questions.allocate.hardware import ANYWHERE, WHOLE, Flags, Floats, Ints
 from icdsl.questions.allocate.packing import Held, Packing, compare
-from icdsl.questions.allocate.room import Policy, Room, Spot
+from icdsl.questions.allocate.room import Apart, Policy, Room, Spot
 from icdsl.questions.allocate.shapes import Item, Mode
 
 #: Other refused jobs that are tried in the room that a step leaves.
@@ -60,7 +61,7 @@ class Repair:
         modes, held = self._packing.kind(job).modes, self._packing.held.get(job)
         if held is None:
             return list(modes)
-        return [mode for mode in modes if (mode.worth, mode.preferred) > (held.mode.worth, held.mode.preferred)]
+        return [mode for mode in modes if mode.merit > held.mode.merit]
 
     def _step(self, job: int, others: list[int]) -> bool:
         """Whether the packing is whole again afterwards."""
@@ -69,7 +70,9 @@ class Repair:
         mode = modes[int(len(modes) * self._random.random() ** 2)]
         self._evict(job)
         self._afford(mode)
-        spots = self._clear(mode)
+        spots = self._clear(mode, self._packing.kind(job).home)
+        if spots and self._shapes.borders.limited:
+            self._borrow(job, spots)
         if not spots or not self._packing.accept(job, mode, spots):
             return False
         self._register(job, spots, True)
@@ -86,20 +89,42 @@ class Repair:
                     break
                 self._evict(job)
 
-    def _clear(self, mode: Mode) -> list[Spot] | None:
+    def _borrow(self, job: int, spots: list[Spot]) -> None:
+        """Put out others, the lowest priority first, until the domains of these spots allow the job."""
+        packing, of_node = self._packing, self._shapes.borders.of_node
+        kind, copies = packing.kind(job), list(zip(packing.needs(job), spots, strict=True))
+        packing.ledger.book(kind.home, False, copies, 1)
+        for domain in np.flatnonzero(np.any(packing.ledger.overdrawn(), axis=0)).tolist():
+            nodes = np.flatnonzero(of_node == domain).tolist()
+            self._budget.spend(len(nodes) // 100)
+            for other in self._by_weakness({each: None for node in nodes for each in self._residents.get(node, ())}):
+                lent, given = (each[domain] for each in packing.ledger.overdrawn())
+                if not (lent or given):
+                    break
+                if other not in packing.homes and (given or packing.kind(other).home != domain):
+                    self._evict(other)
+        packing.ledger.book(kind.home, False, copies, -1)
+
+    def _clear(self, mode: Mode, home: int) -> list[Spot] | None:
         """Spots for a gang, in one zone, on the nodes that lack least for it."""
         room, gang, items = self._packing.room, self._shapes.gangs[mode.gang], self._shapes.items
         zones = self._shapes.hardware.zones[gang.level]
-        inside = np.ones(len(zones), bool)
+        inside, borders = np.ones(len(zones), bool), self._shapes.borders
+        if borders.limited:
+            least = items[gang.parts[0][0]].size if gang.level == ANYWHERE else self._shapes.size(gang)
+            inside = (Ledger(borders).reach(home, False).spare >= least).all(axis=1)[borders.of_node]
+            inside |= gang.level == ANYWHERE and len(gang.parts) > 1
         if zones.any():
             spare = np.bincount(zones, room.capacity(items[gang.parts[0][0]]), 1) + 1
             odds = spare * self._random.random(len(spare)) * (self._most.gang_capacity(gang) > 0)
-            inside = zones == odds.argmax()
+            inside = zones == (odds * (np.bincount(zones, inside) > 0)).argmax()
         taken: list[tuple[int, list[Spot]]] = []
         order = sorted(range(len(gang.parts)), key=lambda at: items[gang.parts[at][0]].size, reverse=True)
+        apart = [Apart(items[item], self._shapes.hardware, inside) for item, _ in gang.parts]
         for at in (part for part in order for _ in range(gang.parts[part][1])):
-            if not (spots := self._make_room(gang.parts[at][0], inside)):
+            if not (spots := self._make_room(gang.parts[at][0], apart[at].inside)):
                 break
+            apart[at].closes(spots[0].node)
             room.take_item(items[gang.parts[at][0]], spots)
             taken.append((at, spots))
         for at, spots in taken:
@@ -128,7 +153,7 @@ class Repair:
         cpus, memory, free = room.arrays()
         room.sweeps += 2
         widest = item.pieces[0].devices * item.pieces[0].share if item.pieces[0].share < WHOLE else item.size[0]
-        deepest = free[nodes].max(axis=1) if widest < WHOLE else free[nodes].sum(axis=1)
+        deepest = free[nodes].max(axis=1) if widest < WHOLE else room.volume[nodes]
         pairs = ((cpus[nodes], item.cpus), (memory[nodes], item.memory), (deepest, widest))
         return sum((np.maximum(0, 1 - have / need) for have, need in pairs if need), np.zeros(len(nodes)))
 
@@ -192,12 +217,30 @@ class Repair:
                 self._register(job, packing.held[job].spots, True)
             self._settle(home)
 
+    def gather(self, policy: Policy) -> None:
+        """Place anew each job that spans domains or is far from home, and keep that if the plan is the better."""
+        packing, borders = self._packing, self._shapes.borders
+        for job in sorted(packing.held.keys() - packing.homes.keys(), key=lambda job: packing.kind(job).size)[::-1]:
+            domains, home = (
+                {borders.of_node.item(spot.node) for spot in packing.held[job].spots},
+                packing.kind(job).home,
+            )
+            if self._budget.stopped:
+                return
+            if len(domains) > 1 or (borders.homing and home not in (ABROAD, *domains)):
+                before = packing.score()
+                self._evict(job)
+                self._put_back([job], [], policy, stay=False)
+                self._settle(compare(packing.score(), before) > 0)
+
     def tidy(self, policy: Policy) -> None:
         """Empty one node at a time, the most wasteful first, and keep the result if the plan is the better for it."""
         packing, hardware, idle = self._packing, self._shapes.hardware, 0
         loads = packing.room.loads()
         dearness = np.append(hardware.prices, 0)[hardware.type].max(axis=1)
-        order = {"even": -loads, "cheapest": -dearness}.get(policy, loads + self._most.in_use())
+        busiest = -packing.ledger.loads()[self._shapes.borders.of_node]
+        orders = {"even": -loads, "cheapest": -dearness, "balanced": busiest}
+        order = orders.get(policy, loads + self._most.in_use())
         for node in np.argsort(order, kind="stable").tolist():
             if idle >= _UNTIDY or self._budget.stopped:
                 return

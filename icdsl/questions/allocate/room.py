@@ -1,20 +1,28 @@
 """What is free on each node, and where an item or a gang would go."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from copy import copy
+from functools import partial
+from itertools import islice
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
-from icdsl.questions.allocate.hardware import ANYWHERE, WHOLE, Flags, Floats, Ints, Need
+from icdsl.questions.allocate.borders import Reach
+from icdsl.questions.allocate.hardware import ANYWHERE, NOBODY, WHOLE, Flags, Floats, Hardware, Ints, Need
 from icdsl.questions.allocate.shapes import Gang, Item, Piece, Shapes
 
 #: Which node an item takes: the first that fits, or the best by a question's `prefer`.
-Policy = Literal["first", "packed", "cheapest", "even"]
+Policy = Literal["first", "packed", "cheapest", "even", "balanced"]
 #: More copies than any problem has.
 MANY = 2**31
 #: Nodes that are listed at once for an item, and zones that are tried for a gang.
 _LISTED, _ZONES_TRIED = 256, 12
+#: Nodes times items whose capacity is remembered.
+_REMEMBERED = 4_000_000
+#: Some nodes, or all.
+Nodes = Ints | slice
+_ALL = slice(None)
 
 
 class Spot(NamedTuple):
@@ -33,9 +41,16 @@ class Room:
         self.cpus: list[int] = self.hardware.cpus.tolist()
         self.memory: list[int] = self.hardware.memory.tolist()
         self.free: list[list[int]] = self.hardware.free.tolist()
+        #: The sum of each node's free devices [N], as of the last call of `arrays`.
+        self.volume: Ints = self.hardware.free.sum(axis=1)
+        self.barred = self.hardware.barred.copy()
+        self._guarded = len(self.hardware.parties) > 1
         self._stale: set[int] = set()
-        #: For each item, nodes to try from the last to the first. It holds until room is given back.
-        self._lists: dict[int, list[int]] = {}
+        #: The nodes that have changed, in order; and each item's capacity, with how many of those changes it has.
+        self._changed: list[int] = []
+        self._capacities: dict[Item, tuple[Ints, int]] = {}
+        #: For each item and region, nodes to try from the last to the first. It holds until room is given back.
+        self._lists: dict[int, dict[Hashable, list[int]]] = {}
         self._usable: dict[tuple[int, ...], list[Flags]] = {}
         #: Times that all nodes were looked at, which is what takes the time.
         self.sweeps = 0
@@ -45,6 +60,7 @@ class Room:
         cpus, memory, free = self.arrays()
         twin._arrays, twin._stale, twin._lists = (cpus.copy(), memory.copy(), free.copy()), set(), {}
         twin.cpus, twin.memory, twin.free = cpus.tolist(), memory.tolist(), free.tolist()
+        twin.volume, twin.barred, twin._changed, twin._capacities = self.volume.copy(), self.barred.copy(), [], {}
         return twin
 
     def arrays(self) -> tuple[Ints, Ints, Ints]:
@@ -52,6 +68,8 @@ class Room:
         cpus, memory, free = self._arrays
         for node in self._stale:
             cpus[node], memory[node], free[node] = self.cpus[node], self.memory[node], self.free[node]
+            self.volume[node] = sum(self.free[node])
+        self._changed += self._stale
         self._stale.clear()
         return self._arrays
 
@@ -62,12 +80,14 @@ class Room:
         free = self.free[spot.node]
         for device in spot.devices:
             free[device] -= times * need.share
+        if self._guarded and need.party != NOBODY:
+            self.barred[spot.node] += times * self.hardware.rivals[need.party]
         self._stale.add(spot.node)
         if times < 0:
             self._lists.clear()
 
     def take_item(self, item: Item, spots: Sequence[Spot], times: int = 1) -> None:
-        self.take(Need(item.cpus, item.memory, 0), Spot(spots[0].node, ()), times)
+        self.take(Need(item.cpus, item.memory, 0, item.party), Spot(spots[0].node, ()), times)
         shares = (piece.share for piece in item.pieces for _ in range(piece.copies))
         for share, spot in zip(shares, spots, strict=True):
             self.take(Need(0, 0, share), spot, times)
@@ -77,7 +97,11 @@ class Room:
 
     def fit(self, item: Item, node: int) -> list[Spot] | None:
         """A spot for each of the item's copies on a node that may take it, on the fullest devices that will do."""
-        if self.cpus[node] < item.cpus or self.memory[node] < item.memory:
+        if (
+            self.cpus[node] < item.cpus
+            or self.memory[node] < item.memory
+            or (self._guarded and self.barred[node, item.party])
+        ):
             return None
         free, found = self.free[node].copy(), [list[Spot]() for _ in item.pieces]
         for at in sorted(range(len(found)), key=lambda at: -item.pieces[at].share):
@@ -101,24 +125,42 @@ class Room:
         return None
 
     def capacity(self, item: Item) -> Ints:
-        """How many of the item each node [N] has room for, at most. It is exact for one task on whole devices."""
+        """How many of the item each node [N] has room for, at most. It is exact for one task on whole devices.
+
+        The array is the room's own, and holds until the room next changes.
+        """
         self.sweeps += 1
-        cpus, memory, free = self.arrays()
-        most = self.shapes.masks[item.mask] * MANY
+        self.arrays()
+        most, seen = self._capacities.get(item, (None, 0))
+        if most is None or 4 * (len(self._changed) - seen) > len(most):
+            most = self._capacity(item, _ALL)
+            if len(self._capacities) * len(most) > _REMEMBERED:
+                self._capacities.clear()
+        elif seen < len(self._changed):
+            nodes = np.array(self._changed[seen:])
+            most[nodes] = self._capacity(item, nodes)
+        self._capacities[item] = most, len(self._changed)
+        return most
+
+    def _capacity(self, item: Item, nodes: Nodes) -> Ints:
+        cpus, memory, free = (each[nodes] for each in self._arrays)
+        most = self.shapes.masks[item.mask][nodes] * MANY
+        if self._guarded:
+            most *= self.barred[nodes, item.party] == 0
         for have, need in ((cpus, item.cpus), (memory, item.memory)):
             if need:
                 most = np.minimum(most, have // need)
         for piece in item.pieces:
             if piece.devices:
                 slots, copies = free // piece.share, np.zeros_like(most)
-                for usable in self._banks(piece.types):
+                for usable in (bank[nodes] for bank in self._banks(piece.types)):
                     held = np.einsum("nd,nd->n", slots, usable) // piece.devices
                     if piece.devices > 1 and piece.share < WHOLE:
                         held *= ((slots > 0) & usable).sum(axis=1) >= piece.devices
                     copies += held
                 most = np.minimum(most, copies // piece.copies)
         if len(item.pieces) > 1 and item.size[0]:
-            most = np.minimum(most, free.sum(axis=1) // min(item.size[0], 2**62))
+            most = np.minimum(most, self.volume[nodes] // min(item.size[0], 2**62))
         clipped: Ints = np.maximum(most, 0)
         return clipped
 
@@ -135,103 +177,154 @@ class Room:
         zones, counts = self.hardware.zones[gang.level], dict[int, int]()
         for item, count in gang.parts:
             counts[item] = counts.get(item, 0) + count
-        held = [
-            np.bincount(zones, self.capacity(self.shapes.items[item]), 1) // count for item, count in counts.items()
-        ]
+        held = []
+        for item, count in ((self.shapes.items[number], count) for number, count in counts.items()):
+            capacity = self.capacity(item)
+            held.append(np.bincount(zones, capacity, 1) // count)
+            if item.spread and len(zones):
+                cells, outer = self.hardware.cells(gang.level, item.spread.level)
+                held[-1] *= np.bincount(outer, np.minimum(np.bincount(cells, capacity), item.spread.most)) >= count
         most: Ints = np.minimum.reduce(held).astype(np.int64)
         return most
 
-    def loads(self) -> Floats:
+    def loads(self, nodes: Nodes = _ALL) -> Floats:
         """The share in use of each node's devices or, if it has none, of its cores."""
-        cpus, _, free = self.arrays()
-        whole = np.where(self.hardware.devices > 0, self.hardware.devices * WHOLE, self.hardware.cores)
-        loads: Floats = (whole - np.where(self.hardware.devices > 0, free.sum(axis=1), cpus)) / np.maximum(whole, 1)
+        cpus, devices = self.arrays()[0][nodes], self.hardware.devices[nodes]
+        whole = np.where(devices > 0, devices * WHOLE, self.hardware.cores[nodes])
+        loads: Floats = (whole - np.where(devices > 0, self.volume[nodes], cpus)) / np.maximum(whole, 1)
         return loads
 
-    def in_use(self) -> Flags:
-        cpus, memory, free = self.arrays()
-        used: Flags = (cpus < self.hardware.cores) | (memory < self.hardware.bytes)
-        used |= free.sum(axis=1) < self.hardware.devices * WHOLE
+    def in_use(self, nodes: Nodes = _ALL) -> Flags:
+        (cpus, memory, _), hardware = self.arrays(), self.hardware
+        used: Flags = (cpus[nodes] < hardware.cores[nodes]) | (memory[nodes] < hardware.bytes[nodes])
+        used |= self.volume[nodes] < hardware.devices[nodes] * WHOLE
         return used
 
-    def ranks(self, item: Item, policy: Policy) -> Floats:
-        """A figure for each node [N], lowest where the policy would put the item."""
+    def ranks(self, item: Item, policy: Policy, nodes: Ints) -> Floats:
+        """A figure for each of these nodes, lowest where the policy would put the item."""
         if policy == "first":
-            return np.arange(self.hardware.count, dtype=float)
-        cpus, _, free = self.arrays()
+            return nodes.astype(float)
+        (cpus, _, free), hardware = self.arrays(), self.hardware
         if policy == "even":
-            whole = np.where(self.hardware.devices > 0, self.hardware.devices * WHOLE, self.hardware.cores)
-            step = np.where(self.hardware.devices > 0, float(item.size[0]), item.cpus) / np.maximum(whole, 1)
-            rises: Floats = step * (2 * self.loads() + step)
+            devices = hardware.devices[nodes]
+            whole = np.where(devices > 0, devices * WHOLE, hardware.cores[nodes])
+            step = np.where(devices > 0, float(item.size[0]), item.cpus) / np.maximum(whole, 1)
+            rises: Floats = step * (2 * self.loads(nodes) + step)
             return rises
         # A node that is opened strands all its devices; then the fewest free devices decide, then the fewest cores.
-        left = free.sum(axis=1) / WHOLE
-        ranks: Floats = left * np.where(self.in_use(), 1, free.shape[1] + 1) + cpus / (1e3 * (cpus.max(initial=0) + 1))
+        ranks: Floats = self.volume[nodes] / WHOLE * np.where(self.in_use(nodes), 1, free.shape[1] + 1)
+        ranks += cpus[nodes] / (1e3 * (cpus.max(initial=0) + 1))
         if policy == "cheapest" and item.size[0]:
-            types = [each for piece in item.pieces for each in piece.types]
-            order = np.unique(self.hardware.prices, return_inverse=True)[1]
-            dearness = np.where(np.isin(self.hardware.type, types), order[self.hardware.type], len(order)).min(axis=1)
-            ranks += dearness * (free.shape[1] + 1) ** 2
+            types, own = [each for piece in item.pieces for each in piece.types], hardware.type[nodes]
+            order = np.unique(hardware.prices, return_inverse=True)[1]
+            ranks += np.where(np.isin(own, types), order[own], len(order)).min(axis=1) * (free.shape[1] + 1) ** 2
         return ranks
 
-    def find(self, gang: Gang, policy: Policy) -> list[Spot] | None:
+    def find(self, gang: Gang, policy: Policy, reach: Reach | None = None) -> list[Spot] | None:
         """A spot for each copy of a gang, in the order of its tasks, if a greedy try finds them. Nothing is kept."""
-        if len(gang.parts) == 1 and gang.parts[0][1] == 1 and gang.level == ANYWHERE:
-            return self._next(gang.parts[0][0], policy, None)
-        for inside in self._zones(gang, policy):
-            if spots := self._fill(gang, policy, inside):
-                return spots
-        return None
+        if gang.level != ANYWHERE:
+            tries = (self._fill(gang, policy, inside) for inside in self._zones(gang, policy, reach))
+        elif len(gang.parts) == 1 and gang.parts[0][1] == 1:
+            tries = (self._next(gang.parts[0][0], policy, *region) for region in self._regions(gang, reach))
+        else:
+            return self._fill(gang, policy, None, reach) if self.gang_capacity(gang).any() else None
+        return next(filter(None, tries), None)
 
-    def _zones(self, gang: Gang, policy: Policy) -> Iterator[Flags | None]:
-        """The nodes of each zone that may hold the gang, in the policy's order."""
-        held = self.gang_capacity(gang)
-        able = np.flatnonzero(held)
-        if gang.level == ANYWHERE:
-            yield from [None] * len(able)
+    def _regions(self, gang: Gang, reach: Reach | None) -> Iterator[tuple[Flags | None, Hashable]]:
+        """The nodes of the domains that may hold one item, the least bias first; each set with a key."""
+        if reach is None:
+            yield None, None
             return
-        zones = self.hardware.zones[gang.level]
+        allowed = (reach.spare >= self.shapes.size(gang)).all(axis=1)
+        for bias in sorted(set(reach.bias[allowed].tolist())):
+            domains = allowed & (reach.bias == bias)
+            yield domains[self.shapes.borders.of_node], domains.tobytes()
+
+    def _zones(self, gang: Gang, policy: Policy, reach: Reach | None) -> Iterator[Flags]:
+        """The nodes of each zone that may hold the gang, in the policy's order."""
+        held, zones = self.gang_capacity(gang), self.hardware.zones[gang.level]
+        keys: list[Floats | Ints] = []
+        if reach:
+            domains = self.shapes.borders.of_zone[gang.level]
+            held = held * (reach.spare >= self.shapes.size(gang)).all(axis=1)[domains]
+        able = np.flatnonzero(held)
         if policy != "first" and len(able) > 1:
             item = max((self.shapes.items[item] for item, _ in gang.parts), key=lambda item: item.size)
-            fits = self.capacity(item) > 0
-            mean = np.bincount(zones, self.ranks(item, policy) * fits)[able] / np.bincount(zones, fits)[able]
-            able = able[np.lexsort((mean, held[able]) if policy == "packed" else (held[able], mean))]
-        for zone in able[:_ZONES_TRIED].tolist():
+            nodes = np.flatnonzero((self.capacity(item) > 0) & (held > 0)[zones])
+            mean = np.bincount(zones[nodes], self.ranks(item, policy, nodes))[able] / np.bincount(zones[nodes])[able]
+            keys = [held[able], mean] if policy in ("cheapest", "even") else [mean, held[able]]
+        if reach:
+            keys.append(reach.bias[domains[able]])
+        for zone in (able[np.lexsort(keys)] if keys else able)[:_ZONES_TRIED].tolist():
             yield zones == zone
 
-    def _fill(self, gang: Gang, policy: Policy, inside: Flags | None) -> list[Spot] | None:
+    def _route(self, item: Item, reach: Reach) -> list[int]:
+        """For a job that spans domains: the best of them for its largest item, then those best linked to that."""
+        borders, size = self.shapes.borders, np.array(item.size, float)
+        allowed = (reach.spare[:, size > 0] / size[size > 0]).min(axis=1, initial=MANY)
+        room = np.minimum(np.bincount(borders.of_node, self.capacity(item)), np.floor(allowed))
+        order: list[int] = np.lexsort((-room, reach.bias, room < 1)).tolist()
+        return sorted(order, key=partial(borders.distance, order[0]))
+
+    def _fill(self, gang: Gang, policy: Policy, inside: Flags | None, reach: Reach | None = None) -> list[Spot] | None:
+        """Within some nodes or, with `reach`, in one domain after another."""
         items = [self.shapes.items[item] for item, _ in gang.parts]
         order = (
             range(len(items)) if policy == "first" else sorted(range(len(items)), key=lambda at: items[at].size)[::-1]
         )
+        route = self._route(items[order[0]], reach) if reach else []
+        spare, taken = reach.spare.copy() if reach else None, list[tuple[int, list[Spot]]]()
         self._lists.clear()
-        taken: list[tuple[int, list[Spot]]] = []
-        whole = True
-        for at in (part for part in order for _ in range(gang.parts[part][1])):
-            if not (spots := self._next(gang.parts[at][0], policy, inside)):
-                whole = False
+        wanted = 0
+        for at in order:
+            number, count = gang.parts[at]
+            found = (
+                self._copies(number, policy, inside) if spare is None else self._across(number, policy, route, spare)
+            )
+            taken += ((at, spots) for spots in islice(found, count))
+            if len(taken) < (wanted := wanted + count):
                 break
-            self.take_item(items[at], spots)
-            taken.append((at, spots))
         for at, spots in taken:
             self.take_item(items[at], spots, -1)
         self._lists.clear()
-        return [spot for _, spots in sorted(taken) for spot in spots] if whole else None
+        return [spot for _, spots in sorted(taken) for spot in spots] if len(taken) == wanted else None
 
-    def _next(self, number: int, policy: Policy, inside: Flags | None) -> list[Spot] | None:
+    def _copies(self, number: int, policy: Policy, inside: Flags | None) -> Iterator[list[Spot]]:
+        """Takes one copy of an item after another."""
+        item = self.shapes.items[number]
+        apart = Apart(item, self.hardware, inside)
+        self._lists.clear()
+        while spots := self._next(number, policy, apart.inside):
+            self.take_item(item, spots)
+            if apart.closes(spots[0].node):
+                self._lists.clear()
+            yield spots
+
+    def _across(self, number: int, policy: Policy, route: list[int], spare: Floats) -> Iterator[list[Spot]]:
+        """The same along a route of domains, each of which gives what it has to `spare`."""
+        item, of_node = self.shapes.items[number], self.shapes.borders.of_node
+        room, size = np.bincount(of_node, self.capacity(item)), np.array(item.size, float)
+        for domain in (domain for domain in route if room[domain]):
+            copies = self._copies(number, policy, of_node == domain)
+            while (spare[domain] >= size).all() and (spots := next(copies, None)):
+                spare[domain] -= size
+                yield spots
+
+    def _next(self, number: int, policy: Policy, inside: Flags | None, key: Hashable = None) -> list[Spot] | None:
         """One list serves a run of like items: the best node stays so while it fits or, under "even", for one."""
         item = self.shapes.items[number]
         if policy != "first" and number not in self._lists:
             self._lists.clear()
+        lists = self._lists.setdefault(number, {})
         for fresh in (False, True):
             if fresh:
                 fits = self.capacity(item) > 0
                 able = np.flatnonzero(fits if inside is None else fits & inside)
                 if policy != "first" and len(able) > 1:
-                    ranks = self.ranks(item, policy)[able]
+                    ranks = self.ranks(item, policy, able)
                     able = able[ranks == ranks.min()] if policy == "even" else able[np.argsort(ranks, kind="stable")]
-                self._lists[number] = able[:_LISTED][::-1].tolist()
-            nodes = self._lists.get(number, [])
+                lists[key] = able[:_LISTED][::-1].tolist()
+            nodes = lists.get(key, [])
             while nodes:
                 spots = self.fit(item, nodes[-1])
                 if not spots or policy == "even":
@@ -239,6 +332,26 @@ class Room:
                 if spots:
                     return spots
         return None
+
+
+class Apart:
+    """The nodes that are still open to the copies of one job's item: those `inside`, less the zones that are full."""
+
+    def __init__(self, item: Item, hardware: Hardware, inside: Flags | None) -> None:
+        self._spread, self._hardware = item.spread, hardware
+        self.inside = np.ones(hardware.count, bool) if inside is None else inside
+        self._counts: dict[int, int] = {}
+
+    def closes(self, node: int) -> bool:
+        """Count a copy on a node. Returns whether that fills its zone."""
+        if self._spread is None:
+            return False
+        zones = self._hardware.zones[self._spread.level]
+        zone = int(zones[node])
+        self._counts[zone] = self._counts.get(zone, 0) + 1
+        if full := self._counts[zone] == self._spread.most:
+            self.inside = self.inside & (zones != zone)
+        return full
 
 
 def vacated(shapes: Shapes) -> Room:

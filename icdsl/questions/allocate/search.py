@@ -165,11 +165,15 @@ class Search:
             if budget.stopped:
                 return
             budget.spend(_SETUP)
-            base = above(self.best, kept)
             kinds = [at for at in range(shapes.queued) if floors or kept <= shapes.kinds[at].goal <= goal]
-            levels = {} if kept else dict(enumerate(self._levels))
+            # A column is one node's, and cannot see that replicas lie apart. They stay where they are.
+            spread = {at for at in kinds if shapes.is_spread(shapes.kinds[at])}
+            base, kinds = above(self.best, kept, spread), [at for at in kinds if at not in spread]
+            levels = {} if kept else {at: level - base.gains[at] for at, level in enumerate(self._levels)}
             with budget.share(0.8 if kept == goal else 0.5) as part:
-                proposed = Master(base, kinds, goal, levels).plan(self.bounds[goal], part, self._solver)
+                proposed = Master(base, kinds, goal, levels).plan(
+                    self.bounds[goal] - base.gains[goal], part, self._solver
+                )
             packing = self._complete(base, proposed, budget)
             self._offer(packing, "column generation")
             if compare(packing.score()[:goal], self.best.score()[:goal]) >= 0:
@@ -217,7 +221,7 @@ class Search:
         return bound
 
     def _break_ties(self) -> None:
-        """The fewest moves, then the most preferences met, then the least waste."""
+        """The fewest moves, the most preferences met, the fewest jobs across domains or abroad, the least waste."""
         budget, last = self._budget, len(self.bounds) - 1
         budget.report("choosing among equal plans")
         packing = self.best.copy()
@@ -225,12 +229,14 @@ class Search:
         with budget.share(0.3) as part:
             repair = Repair(packing, self._room, part)
             repair.recall()
+            if self.shapes.borders.active:
+                repair.gather(self._prefer)
             repair.tidy(self._prefer)
             if wishes:
                 repair.improve(last, math.inf, self._patience // 4)
         self._offer(self._complete(packing, {}, budget), self.method)
         if (
-            not (self.best.moved or wishes or self.best.waste())
+            not (self.best.moved or wishes or self.best.waste() or self.best.ledger.away)
             or self.shapes.hardware.count > TINY
             or self._size > TINY
         ):
@@ -238,7 +244,10 @@ class Search:
         direct = self._direct
         moves = dict.fromkeys(direct.admission.moves(), -1.0)
         met = {variable: 1.0 for variable, (_, mode) in direct.admission.admitted.items() if mode.preferred}
-        for at, terms in enumerate((moves, met), len(self.bounds)):
+        spans = {variable: -1.0 for variable, (_, mode) in direct.admission.admitted.items() if mode.spans}
+        away = {variable: -copies for variable, copies in direct.admission.shares.away.items()}
+        # The ledger's toll has no terms, and is left to `gather`.
+        for at, terms in enumerate((moves, met, spans, {}, away), len(self.bounds)):
             if terms:
                 self._maximize(terms, budget, 0.1)
                 direct.program.constrain("tie", at, row=direct.expression(terms) >= self.best.score()[at])

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from icdsl.questions.allocate.hardware import ANYWHERE, PLENTY, WHOLE, Flags, Hardware, Need, need_of
+from icdsl.questions.allocate.borders import ABROAD, Borders
+from icdsl.questions.allocate.hardware import ANYWHERE, PLENTY, WHOLE, Flags, Floats, Hardware, Need, need_of
 from icdsl.questions.allocate.problem import Problem, accepts, can_host, devices_of, hosts_tasks, in_partition
 from icdsl.spec import Job
 from icdsl.spec.hosts import Tenant
@@ -37,6 +38,15 @@ class Piece(NamedTuple):
     types: tuple[int, ...]
 
 
+class Spread(NamedTuple):
+    """At most so many of one job's copies lie in each zone of a level."""
+
+    level: str
+    most: int
+    #: It differs for each group of tasks of each gang, so that the item serves that one alone.
+    tag: int
+
+
 class Item(NamedTuple):
     """One copy of a task or, for a job within a node, all its copies."""
 
@@ -48,6 +58,10 @@ class Item(NamedTuple):
     level: str
     #: If no two groups of tasks may share an item: its job, and the first of that job's groups that it holds.
     owner: tuple[int, int] | None = None
+    party: int = 0
+    spread: Spread | None = None
+    #: Among domains, whether it is a running job, which takes nothing more from its domain when it moves.
+    running: bool = False
 
     @property
     def size(self) -> tuple[int, int, int]:
@@ -71,6 +85,12 @@ class Mode(NamedTuple):
     #: Whether it meets the job's `prefer_within`, and whether a looser mode is worth as much.
     preferred: bool
     optional: bool
+    #: Whether the job may then lie in several domains.
+    spans: bool = False
+
+    @property
+    def merit(self) -> tuple[float, bool, bool]:
+        return self.worth, self.preferred, not self.spans
 
 
 @dataclass
@@ -82,6 +102,9 @@ class Kind:
     needs: tuple[tuple[Need, int], ...]
     size: tuple[int, int, int]
     jobs: list[int] = field(default_factory=list)
+    #: The number of its own domain, and whether it has traffic that links between domains would carry.
+    home: int = ABROAD
+    talks: bool = False
 
 
 class Mover(NamedTuple):
@@ -100,7 +123,9 @@ class Shapes:
 
     def __init__(self, problem: Problem, *, distinct: bool = False) -> None:
         self.problem, self.hardware = problem, Hardware(problem)
+        self.borders = Borders(problem, self.hardware)
         self.masks: list[Flags] = []
+        self._tags: dict[Hashable, int] = {}
         self._masks: dict[Hashable, int] = {}
         self._items: dict[Item, int] = {}
         self._gangs: dict[Gang, int] = {}
@@ -126,8 +151,8 @@ class Shapes:
         known: dict[Hashable, int] = {}
         limited = {team for team, _ in limits}
         for index, job in enumerate(problem.jobs):
-            team = job.team if job.team in limited else None
-            places = (job.within, job.prefer_within, job.partition, id(problem.speeds[index]))
+            team = job.team if job.team in limited or self.hardware.party(job.team) else None
+            places = (job.within, job.prefer_within, job.partition, id(problem.speeds[index]), self._ties(job))
             key = index if distinct else (*map(_outline, job.tasks), job.value, job.priority, team, places)
             if (kind := known.setdefault(key, len(known))) == len(self.kinds):
                 self.kinds.append(self._kind(index, index if distinct else None))
@@ -163,6 +188,20 @@ class Shapes:
 
         return by(max), by(min)
 
+    def _ties(self, job: Job) -> tuple[int, bool, frozenset[str] | None]:
+        """A job's home, whether its traffic matters, and the domains that it must stay in."""
+        talks = self.borders.active and bool(job.model or job.traffic)
+        return self.borders.home(job), talks, self.problem.domains_of(job)
+
+    def size(self, gang: Gang) -> Floats:
+        """Its devices, cores and memory."""
+        return np.array([count for _, count in gang.parts]) @ np.array(
+            [self.items[at].size for at, _ in gang.parts], float
+        )
+
+    def is_spread(self, kind: Kind) -> bool:
+        return any(self.items[item].spread for mode in kind.modes for item, _ in self.gangs[mode.gang].parts)
+
     def _tier(self, job: Job) -> tuple[int, bool]:
         """The number of a priority's jobs that have no worth is a goal of its own, lest lower ones displace them."""
         worth = devices_of(job) if self.problem.question.maximize == "devices" else job.value
@@ -182,17 +221,22 @@ class Shapes:
                 if (most := getattr(quota, resource)) is not None:
                     limits[quota.holder, resource] = max(0.0, most - held[quota.holder, resource])
         for each in self.problem.question.requirements:
-            if each.relation == "<=" and each.metric in ADDITIVE:
+            if each.relation == "<=" and each.metric in (*ADDITIVE, "spanning"):
                 limits[None, each.metric] = max(0.0, min(each.value, limits.get((None, each.metric), math.inf)))
         return limits
 
     def _kind(self, index: int, owner: int | None) -> Kind:
         job = self.problem.jobs[index]
-        needs = tuple((need_of(each.cpus, each.memory, each.share), each.count) for each in job.tasks)
+        party = self.hardware.party(job.team)
+        needs = tuple((need_of(each.cpus, each.memory, each.share, party), each.count) for each in job.tasks)
         cpus, memory = (sum(need[part] * count for need, count in needs) for part in (0, 1))
-        ranked = sorted(self._modes(index, owner), key=lambda pair: (-pair[1].worth, -pair[0], not pair[1].preferred))
+        ranked = sorted(
+            self._modes(index, owner), key=lambda pair: (-pair[1].worth, -pair[0], not pair[1].preferred, pair[1].spans)
+        )
         size = (round(devices_of(job) * WHOLE), cpus, memory)
-        return Kind(self._goal[self._tier(job)], tuple(mode for _, mode in ranked), needs, size)
+        return Kind(
+            self._goal[self._tier(job)], tuple(mode for _, mode in ranked), needs, size, [], *self._ties(job)[:2]
+        )
 
     def _modes(self, index: int, owner: int | None) -> Iterator[tuple[float, Mode]]:
         """Each mode with the job's value in it."""
@@ -205,25 +249,33 @@ class Shapes:
         alone = sum(tasks.count for tasks in job.tasks) == 1
         required = _LEVELS.index("node" if alone else job.within or ANYWHERE)
         wished = min(required, _LEVELS.index(job.prefer_within)) if job.prefer_within else -1
+        border = _LEVELS.index("domain" if self.borders.active and self.borders.count > 1 else ANYWHERE)
+        tightest = max((_LEVELS.index(tasks.apart) + 1 for tasks in job.tasks if tasks.apart), default=0)
         for device, together, apart in options:
             loosest = required if apart else 0
-            for level in sorted(
-                {loosest, wished if 0 <= wished < loosest else loosest, 0 if together > apart else loosest}
-            ):
+            levels = {loosest, wished, border, 0 if together > apart else loosest}
+            for level in sorted(level for level in levels if tightest <= level <= loosest):
                 value = job.value * (apart if level else together)
-                amounts = {"value": value, "devices": devices_of(job), "admitted": 1.0}
+                amounts = {
+                    "value": value,
+                    "devices": devices_of(job),
+                    "admitted": 1.0,
+                    "spanning": float(level > border),
+                }
                 worth = amounts[self.problem.question.maximize]
                 floors = tuple((at, amounts[each.metric]) for at, each in enumerate(self.floors))
                 counts = self.problem.question.maximize == "value" or any(
                     each.metric == "value" for each in self.floors
                 )
                 optional = level < loosest and not (counts and level == 0 and together > apart)
+                optional &= level != border or (None, "spanning") not in self._limit
                 gang = self._gang(job, device, _LEVELS[level], owner)
                 gains, charges = (
                     (*floors, (self._goal[self._tier(job)], 1.0 if self._tier(job)[1] else worth)),
                     self._charges(job, amounts),
                 )
-                yield value, Mode(gang, device, _LEVELS[level], worth, gains, charges, level <= wished, optional)
+                traits = (level <= wished, optional, level > border)
+                yield value, Mode(gang, device, _LEVELS[level], worth, gains, charges, *traits)
 
     def _charges(self, job: Job, amounts: dict[str, float]) -> Amounts:
         drawn: dict[tuple[str | None, str], float] = {(None, metric): amount for metric, amount in amounts.items()}
@@ -246,24 +298,33 @@ class Shapes:
             memory = min(PLENTY, sum(item.memory * count for item, count in pairs))
             pieces = tuple(item.pieces[0]._replace(copies=count) for item, count in pairs)
             mask = self._mask(np.logical_and.reduce([self.masks[item.mask] for item in items]))
-            items, counts = [Item(cpus, memory, pieces, mask, level, items[0].owner)], [1]
+            items, counts = [Item(cpus, memory, pieces, mask, level, items[0].owner, items[0].party)], [1]
+        whole = (*items, *counts, *((tasks.apart, tasks.max_together) for tasks in job.tasks), self.borders.home(job))
+        for at, tasks in enumerate(job.tasks):
+            if tasks.apart:
+                tag = self._tags.setdefault((whole, at), len(self._tags))
+                items[at] = items[at]._replace(spread=Spread(tasks.apart, tasks.max_together, tag))
         numbers = (self._items.setdefault(item, len(self._items)) for item in items)
         return self._gangs.setdefault(Gang(level, tuple(zip(numbers, counts, strict=True))), len(self._gangs))
 
     def _item(self, job: Job, tasks: Tasks, device: int | None, level: str, owner: tuple[int, int] | None) -> Item:
-        key = (tasks.kinds, tasks.types, tasks.tolerations, bool(tasks.device_count), job.partition)
+        domains = self.problem.domains_of(job)
+        key = (tasks.kinds, tasks.types, tasks.tolerations, bool(tasks.device_count), job.partition, domains)
         if key not in self._masks:
             self._masks[key] = self._mask(
                 self.hardware.where(
-                    lambda _, host: (
-                        hosts_tasks(host, tasks) and in_partition(host, job) and not host.untolerated(tasks.tolerations)
+                    lambda site, host: (
+                        (domains is None or site.domain in domains)
+                        and hosts_tasks(host, tasks)
+                        and in_partition(host, job)
+                        and not host.untolerated(tasks.tolerations)
                     )
                 )
             )
         types = [at for at, each in enumerate(self.hardware.types) if device in (None, at) and accepts(tasks, each)]
         need = need_of(tasks.cpus, tasks.memory, tasks.share)
         piece = Piece(1, tasks.device_count, need.share, tuple(types) if tasks.device_count else ())
-        return Item(need.cpus, need.memory, (piece,), self._masks[key], level, owner)
+        return Item(need.cpus, need.memory, (piece,), self._masks[key], level, owner, self.hardware.party(job.team))
 
     def _mask(self, nodes: Flags) -> int:
         if (number := self._masks.setdefault(nodes.tobytes(), len(self.masks))) == len(self.masks):
@@ -276,11 +337,10 @@ class Shapes:
             self._masks[key] = self._mask(
                 self.hardware.where(lambda site, host: site is home and can_host(source, host))
             )
-        need = need_of(tenant.cpus, tenant.memory, tenant.share)
+        need = need_of(tenant.cpus, tenant.memory, tenant.share, self.hardware.party(tenant.account))
         types = tuple(int(self.hardware.type[node, at]) for at in tenant.devices[:1])
-        shape = Item(
-            need.cpus, need.memory, (Piece(1, len(tenant.devices), need.share, types),), self._masks[key], ANYWHERE
-        )
+        pieces, mask = (Piece(1, len(tenant.devices), need.share, types),), self._masks[key]
+        shape = Item(need.cpus, need.memory, pieces, mask, ANYWHERE, party=need.party, running=self.borders.active)
         item = self._items.setdefault(shape, len(self._items))
         gang = self._gangs.setdefault(Gang(ANYWHERE, ((item, 1),)), len(self._gangs))
         mode = Mode(gang, None, "node", 0.0, (), (), False, False)
@@ -292,4 +352,4 @@ class Shapes:
 def _outline(tasks: Tasks) -> Hashable:
     """All of a group of tasks that bears on where it can run."""
     sizes = (tasks.count, tasks.devices, tasks.share, tasks.cpus, tasks.memory)
-    return *sizes, tasks.kinds, tasks.types, tasks.tolerations
+    return *sizes, tasks.kinds, tasks.types, tasks.tolerations, tasks.apart, tasks.max_together

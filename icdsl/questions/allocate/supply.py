@@ -39,6 +39,7 @@ class Supply:
         for variable, at in admission.moves().items():
             self.leavers[int(groups[self._shapes.movers[at].node])][variable] = self._shapes.movers[at]
         self._meet_demand(room, groups)
+        self._spread(room, groups)
         self._host_room("cpus", np.bincount(groups, hardware.cpus).tolist())
         self._host_room("memory", np.bincount(groups, hardware.memory).tolist())
         if self._shapes.most_cost < math.inf:
@@ -59,6 +60,25 @@ class Supply:
                     self._draw(number, group, variable, int(most[group]))
         for key, terms in rows.items():
             self._model.row("demand", *key, terms=terms, low=0, high=0, why="each copy of a task has a node")
+
+    def _spread(self, room: Room, groups: Ints) -> None:
+        """Each gang in a zone may put so many replicas in each part of it. A group that spans parts has them all."""
+        shapes, admission = self._shapes, self._admission
+        for number, gangs in admission.gangs.items():
+            gang = shapes.gangs[number]
+            for item, spread in ((item, spread) for item, _ in gang.parts if (spread := shapes.items[item].spread)):
+                cells, zones = room.hardware.cells(gang.level, spread.level)[0], admission.gang_zones[gang.level]
+                nodes = np.flatnonzero(room.capacity(shapes.items[item]))
+                parts: dict[int, set[tuple[int, int]]] = defaultdict(set)
+                for group, *part in zip(*(each[nodes].tolist() for each in (groups, zones, cells)), strict=True):
+                    parts[group].add((part[0], part[1]))
+                rows: dict[frozenset[tuple[int, int]], dict[int, float]] = defaultdict(dict)
+                for group, own in parts.items():
+                    if item in self.placed.get(group, ()):
+                        rows[frozenset(own)][self.placed[group][item]] = 1
+                for at, (reached, terms) in enumerate(rows.items()):
+                    terms[gangs[min(reached)[0]]] = -spread.most * len(reached)
+                    self._model.row("spread", item, at, terms=terms, high=0, why=f"replicas differ in {spread.level}")
 
     def _draw(self, item: int, group: int, placed: int, most: int) -> None:
         for at, piece in enumerate(self._shapes.items[item].pieces):

@@ -44,4 +44,5 @@ def tally(problem: Problem, audit: Audit) -> dict[str, Any]:
         "types": list(types.values()),
         "priorities": [{"priority": each, **priorities[each]} for each in sorted(priorities, reverse=True)],
         "slowed": slowed,
+        **(audit.accounts.details() if problem.federated else {}),
     }

@@ -1,0 +1,136 @@
+"""The rules that domains and rival teams set a plan, and its figures by domain. It is a part of the checker."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from icdsl.base.units import BYTES, NUMBER, show
+from icdsl.questions.allocate.problem import Placement, Plan, Problem
+from icdsl.questions.allocate.tenancy import are_rivals, guarded_teams, has_unnamed_use
+from icdsl.spec import Job
+
+#: A sum may pass its limit by this share, or by this part of a core or a device, for rounding alone.
+_RELATIVE, _ABSOLUTE = 2e-9, 1e-6
+UNITS = {"devices": NUMBER, "cpus": NUMBER, "memory": BYTES}
+
+
+def exceeds(amount: float, most: float) -> bool:
+    return amount > most * (1 + _RELATIVE) + _ABSOLUTE
+
+
+def _nothing() -> dict[str, float]:
+    return dict.fromkeys(UNITS, 0.0)
+
+
+@dataclass
+class Account:
+    """One domain: what it has and what already runs, what the plan gives out, and the part of that for guests."""
+
+    has: dict[str, float] = field(default_factory=_nothing)
+    running: dict[str, float] = field(default_factory=_nothing)
+    given: dict[str, float] = field(default_factory=_nothing)
+    lent: dict[str, float] = field(default_factory=_nothing)
+    #: The devices that its own jobs get elsewhere.
+    borrowed: float = 0.0
+    jobs: int = 0
+
+    def load(self, measure: str) -> float | None:
+        return (self.running[measure] + self.given[measure]) / self.has[measure] if self.has[measure] else None
+
+
+class Accounts:
+    """`admitted` has the jobs whose placements keep all other rules."""
+
+    def __init__(self, problem: Problem, admitted: Sequence[tuple[Job, Sequence[Placement]]]) -> None:
+        self._problem, realms = problem, {site.name: site.realm for site in problem.sites}
+        self.of: dict[tuple[str, str], Account] = {realm: Account() for realm in realms.values()}
+        for site, host in zip(problem.host_sites, problem.hosts, strict=True):
+            account = self.of[site.realm]
+            account.has["devices"] += len(host.devices)
+            account.has["cpus"] += host.cpus or 0
+            account.running["devices"] += len(host.free) - sum(host.free)
+            account.running["cpus"] += min(host.used_cpus, host.cpus or 0)
+        #: What a load is a share of.
+        self.measure = "devices" if problem.widest else "cpus"
+        self.borrowed = 0.0
+        #: The jobs that lie in several domains, each with its copies in each.
+        self.spanning: dict[str, dict[str, int]] = {}
+        for job, placements in admitted:
+            self._enter(job, placements, realms)
+
+    def _enter(self, job: Job, placements: Sequence[Placement], realms: Mapping[str, tuple[str, str]]) -> None:
+        groups, home = {tasks.name: tasks for tasks in job.tasks}, ("domain", self._problem.domain_of(job.home) or "")
+        copies: dict[tuple[str, str], int] = defaultdict(int)
+        for each in placements:
+            tasks, realm = groups[each.task], realms[each.cluster]
+            amounts = {"devices": tasks.device_count * tasks.share, "cpus": tasks.cpus, "memory": tasks.memory}
+            copies[realm] += 1
+            for name, amount in amounts.items():
+                self.of[realm].given[name] += amount
+                self.of[realm].lent[name] += amount * (realm != home)
+            if job.home and realm != home:
+                self.borrowed += amounts["devices"]
+                self.of.get(home, Account()).borrowed += amounts["devices"]
+        for realm in copies:
+            self.of[realm].jobs += 1
+        if len(copies) > 1:
+            self.spanning[job.name] = {name: count for (_, name), count in copies.items()}
+
+    def faults(self) -> Iterator[tuple[str, str]]:
+        for name, domain in self._problem.domains.items():
+            lent = self.of.get(("domain", name), Account()).lent
+            for resource, unit in UNITS.items():
+                if (most := getattr(domain.lend, resource, None)) is not None and exceeds(lent[resource], most):
+                    amounts = f"{show(lent[resource], unit)} of `{resource}`, and is willing to lend {show(most, unit)}"
+                    yield "over-lent", f"the domain `{name}` gives to jobs from elsewhere {amounts}"
+
+    def metrics(self) -> dict[str, float]:
+        loads = [load for account in self.of.values() if (load := account.load(self.measure)) is not None]
+        return {
+            "spanning": len(self.spanning),
+            "borrowed": round(self.borrowed, 9),
+            "domain_load": round(max(loads, default=0.0), 12),
+            "domain_spread": round(max(loads, default=0.0) - min(loads, default=0.0), 12),
+        }
+
+    def details(self) -> dict[str, Any]:
+        """Amounts are of devices."""
+        rows = []
+        for (kind, name), account in self.of.items():
+            domain = self._problem.domains[name] if kind == "domain" else None
+            parts = {"devices": account.has, "running": account.running, "allocated": account.given}
+            amounts = {key: round(each["devices"], 6) + 0.0 for key, each in (parts | {"lent": account.lent}).items()}
+            lends = domain.lend.devices if domain and domain.lend else None
+            rows.append(
+                {"domain": name, "jobs": account.jobs, **amounts}
+                | {"lends": lends, "borrowed": round(account.borrowed, 6), "load": account.load(self.measure)}
+            )
+        return {"domains": rows, "spanning": [{"job": job, "copies": own} for job, own in self.spanning.items()]}
+
+
+def rival_faults(problem: Problem, plan: Plan) -> Iterator[tuple[str, str]]:
+    """Running jobs that share a node already are no fault of the plan, unless one of them has moved there."""
+    if not guarded_teams(problem.question):
+        return
+    teams = {job.name: job.team for job in problem.jobs}
+    comers: dict[int, dict[str | None, str]] = defaultdict(dict)
+    gone = set()
+    for each in plan.placements:
+        if each.job in teams and (node := problem.host_index.get((each.cluster, each.node))) is not None:
+            comers[node].setdefault(teams[each.job], f"`{each.job}`")
+    for move in plan.moves:
+        source, target = (problem.host_index.get((move.cluster, name)) for name in (move.source, move.node))
+        if source is not None and target is not None:
+            gone.add((source, move.job))
+            for tenant in (tenant for tenant in problem.hosts[source].running if tenant.name == move.job):
+                comers[target].setdefault(tenant.account, f"`{move.job}`")
+    for node, new in comers.items():
+        host = problem.hosts[node]
+        present = {each.account: f"`{each.name}`" for each in host.running if (node, each.name) not in gone} | new
+        if has_unnamed_use(host):
+            present.setdefault(None, "jobs that the inventory does not name")
+        pairs = ((one, other) for one in new for other in present if are_rivals(problem.question, one, other))
+        if pair := next(pairs, None):
+            one, other = (f"{present[team]} of " + (f"the team `{team}`" if team else "no team") for team in pair)
+            yield "rival-tenant", f"{one} must not share `{host.name}` with {other}"

@@ -1,5 +1,6 @@
 """Answering questions: all the way, or through a MILP that the caller may add to."""
 
+import os
 import time
 from collections.abc import Iterable
 from dataclasses import replace
@@ -9,15 +10,19 @@ from icdsl import questions
 from icdsl.answer import Answer, Finding, Result
 from icdsl.api.arguments import Cancel, Moment, Progress, budgets, chosen, moment_of, options_of, require
 from icdsl.api.specs import validated
+from icdsl.api.studying import Planner, studying
 from icdsl.base.budget import DEFAULT_GAP, DEFAULT_TIME_LIMIT, Budget
 from icdsl.base.diagnostics import SpecError
 from icdsl.questions.options import Options
-from icdsl.spec import Spec
+from icdsl.spec import Spec, Study
 from icdsl.spec.document import kind_of
 from icdsl.spec.schema import Question
 
 if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
     from icdsl.questions.formulation import Formulation
+    from icdsl.study.store import Store
 
 
 def plan(
@@ -31,22 +36,33 @@ def plan(
     progress: Progress | None = None,
     cancel: Cancel | None = None,
     at: Moment | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    executor: "Executor | None" = None,
+    store: "str | os.PathLike[str] | Store | None" = None,
 ) -> Result:
     """Answer each question, or those that `only` names. One with no plan gets an answer that says why.
 
     Each search stops within `gap` of its bound, after `time_limit` seconds, or when `cancel` is true or set; its best
     plan is then checked and simulated, flow by flow if `exact`. `progress` is called with one line of text at a time.
     Signed inventories must be valid `at` that time, by default the start of the run.
+
+    A study's points run in `workers` processes, by default one for each core and with 0 in this one; or on the Dask
+    `scheduler` at that address; or through the caller's `executor`. With a `store`, a folder, each is saved as it ends,
+    and a later call plans only the rest.
     """
     start, options = budgets(time_limit, gap, progress, cancel), options_of(solver, exact, at)
     began, spec = time.monotonic(), validated(spec, options.at)
     asked, answers = spec.questions, dict[str, Answer]()
-    for name in chosen(asked, only, "question", "the spec"):
-        budget = start(name)
-        if not answers:
-            # The first question pays for checking the spec, so that a caller's deadline holds.
-            budget.time_limit -= time.monotonic() - began
-        answers[name] = replace(_answer(asked[name], options, budget), params=dict(spec.params))
+    names = chosen(asked, only, "question", "the spec")
+    with studying(spec, names, workers, scheduler, executor, store) as study:
+        for name in names:
+            budget, is_study = start(name), isinstance(asked[name], Study)
+            if not answers and not is_study:
+                # The first question pays for checking the spec, so that a caller's deadline holds.
+                budget.time_limit -= time.monotonic() - began
+            answer = _answer(study if is_study else questions.plan, asked[name], options, budget)
+            answers[name] = replace(answer, params=dict(spec.params))
     return Result(answers, spec.warnings)
 
 
@@ -87,9 +103,9 @@ def solve(
     return Result({question.name: replace(answer, params=dict(formulation.params))})
 
 
-def _answer(question: Question, options: Options, budget: Budget) -> Answer:
+def _answer(planner: Planner, question: Question, options: Options, budget: Budget) -> Answer:
     if budget.cancelled():
         finding = Finding("error", "cancelled", "the run was cancelled before this question was begun")
         return Answer(question=kind_of(question), status="unknown", stopped="cancelled", findings=(finding,))
     budget.report("started")
-    return questions.plan(question, options, budget)
+    return planner(question, options, budget)

@@ -18,7 +18,7 @@ from icdsl.base.files import JsonFile, read_json
 from icdsl.base.shape import Maybe, expect, located, with_integers
 from icdsl.questions.domains import changes
 from icdsl.questions.options import Options
-from icdsl.spec import Spec
+from icdsl.spec import Spec, Study
 from icdsl.spec.document import kind_of
 from icdsl.spec.schema import Question
 
@@ -68,7 +68,7 @@ def verify_under(
             spec = spec_under(entry.get("params") or {})
         with located(file, "answers", name):
             question = _question(spec, name, entry["question"])
-            answer = _evaluated(question, with_integers(entry.get("plan")), options, start(name))
+            answer = _evaluated(spec, question, with_integers(entry.get("plan")), options, start(name))
         answers[name] = replace(answer, params=dict(spec.params), findings=(*answer.findings, *changes(entry, answer)))
         warnings += [*spec.warnings, *(_unanswered(spec, entries) if only is None else ())]
     return Result(answers, tuple(dict.fromkeys(warnings)))
@@ -118,17 +118,19 @@ def _question(spec: Spec, name: str, kind: str) -> Question:
     return question
 
 
-def _evaluated(question: Question, plan: Mapping[str, Any] | None, options: Options, budget: Budget) -> Answer:
+def _evaluated(
+    spec: Spec, question: Question, plan: Mapping[str, Any] | None, options: Options, budget: Budget
+) -> Answer:
     kind = kind_of(question)
     if not plan:
         finding = Finding("error", "no-plan", "the saved answer has no plan to verify")
         return Answer(question=kind, status="unknown", findings=(finding,))
     budget.report("verifying")
-    if not questions.optimizes(question):
-        return questions.evaluate(question, Answer(question=kind, status="done", plan=plan), options, budget)
-    answer = questions.evaluate(question, Answer(question=kind, status="feasible", plan=plan), options, budget)
-    rejected = any(each.severity == "error" and not each.code.startswith("requirement-") for each in answer.findings)
-    return replace(answer, status="unknown" if rejected else "feasible")
+    if isinstance(question, Study):
+        from icdsl.study import sweep, verifying
+
+        return verifying.evaluate(sweep.Sweep(spec, question), plan, options, budget)
+    return questions.verify(question, plan, options, budget)
 
 
 def _unanswered(spec: Spec, answered: Iterable[str]) -> Iterator[Diagnostic]:

@@ -43,6 +43,11 @@ def say(text: str) -> None:
     _write(sys.stderr, text + "\n")
 
 
+def interject(text: str) -> None:
+    """As `say`, while a line of progress may be showing."""
+    say(_CLEAR_LINE * _is_terminal(sys.stderr) + printable(text))
+
+
 def show(diagnostics: Sequence[Diagnostic]) -> None:
     if diagnostics:
         say(render(diagnostics, colour=has_colour(sys.stderr)))

@@ -2,19 +2,22 @@
 
 import sys
 from argparse import ArgumentParser
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from icdsl.answer import Result
+from icdsl.api.arguments import chosen
 from icdsl.base.diagnostics import Diagnostic, Span, SpecError
 from icdsl.base.files import write_text
 from icdsl.base.render import printable
 from icdsl.cli import console
-from icdsl.cli.outputs import check_outputs
+from icdsl.cli.outputs import check_outputs, inputs_of
 from icdsl.report.pages import TEMPLATES, page
 from icdsl.report.terminal import summary
 from icdsl.report.trace import trace
+from icdsl.spec import Spec, Study
+from icdsl.study.table import as_csv
 
 
 def answer_arguments(parser: ArgumentParser) -> None:
@@ -24,6 +27,7 @@ def answer_arguments(parser: ArgumentParser) -> None:
     add("--json", action="store_true", help="print the answers as JSON, in place of the summary")
     add("--out", type=Path, metavar="PLAN.json", help="save the answers as JSON")
     add("--report", type=Path, metavar="FILE", help="write a report, as .html or .md")
+    add("--csv", type=Path, metavar="FILE", help="write a study's points as a table")
     add("--trace", type=Path, metavar="FILE", help="write the simulated timeline, for Perfetto")
 
 
@@ -33,14 +37,29 @@ class Delivery:
     out: Path | None
     report: Path | None
     trace: Path | None
+    csv: Path | None
 
     @property
     def _files(self) -> list[Path]:
-        return [path for path in (self.out, self.report, self.trace) if path]
+        return [path for path in (self.out, self.report, self.trace, self.csv) if path]
 
-    def check(self, inputs: Iterable[Path]) -> None:
-        check_outputs(self._files, inputs)
-        if self.report and self.report.suffix.lower() not in TEMPLATES:
+    @property
+    def _tables(self) -> list[Path]:
+        """Any output whose name ends in .csv gets a table, since that is what a reader of it would expect."""
+        named = (path for path in (self.out, self.report) if path and path.suffix.lower() == ".csv")
+        return [*named, *filter(None, [self.csv])]
+
+    def check(self, spec: Spec, only: Sequence[str] | None, inputs: Iterable[Path] = ()) -> None:
+        check_outputs(self._files, [*inputs, *inputs_of(spec)])
+        asked = chosen(spec.questions, only, "question", "the spec") if self._tables else ()
+        studies = [name for name in asked if isinstance(spec.questions[name], Study)]
+        if self._tables and len(studies) != 1:
+            message = (
+                f"`{self._tables[0]}` takes the points of one study, and {len(studies) or 'none'} would be answered"
+            )
+            remedy = f"choose one, as in `--only {studies[0]}`" if studies else "save the answers as JSON, with `--out`"
+            raise SpecError(Diagnostic("bad-usage", message, Span(str(self._tables[0])), remedy))
+        if self.report and self.report not in self._tables and self.report.suffix.lower() not in TEMPLATES:
             message = f"`{self.report}` does not say which kind of report to write"
             raise SpecError(Diagnostic("bad-usage", message, Span(str(self.report)), "end it in .html or .md"))
 
@@ -68,9 +87,11 @@ class Delivery:
         return console.BAD_INPUT if failures else 0 if result.accepted else 1
 
     def _contents(self, result: Result, title: str) -> Iterator[tuple[Path, str]]:
-        if self.out:
+        for answer in (each for each in result.answers.values() if each.question == "study" and each.plan):
+            yield from ((path, as_csv(answer)) for path in self._tables)
+        if self.out and self.out not in self._tables:
             yield self.out, console.as_json(result.to_dict())
-        if self.report:
+        if self.report and self.report not in self._tables:
             yield self.report, page(result, title, self.report.suffix.lower())
         if self.trace:
             yield self.trace, console.as_json(trace(result))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from icdsl.base.diagnostics import Diagnostic, Span, SpecError
 from icdsl.base.files import check_writable
-from icdsl.spec import Spec
+from icdsl.spec import Spec, Study
 from icdsl.spec.schema import Block
 
 
@@ -32,6 +32,9 @@ def inputs_of(spec: Spec) -> Iterator[Path]:
     """The spec's own file, those that it imports, and those that its declarations name."""
     yield from (Path(module.file) for module in spec.source.modules)
     waiting: list[object] = list(spec.declarations.values())
+    for study in (each for each in spec.questions.values() if isinstance(each, Study)):
+        named = (value for values in study.vary.values() for value in values if isinstance(value, str))
+        waiting += (spec.source.main.folder / text for text in named if os.path.lexists(spec.source.main.folder / text))
     seen = set()
     while waiting:
         value = waiting.pop()

@@ -20,8 +20,8 @@ from icdsl.base.render import printable
 from icdsl.base.units import NUMBER, SHARE, TIME, Dimension, measure, parse_quantity
 from icdsl.cli import console
 from icdsl.cli.delivery import Delivery, answer_arguments
-from icdsl.cli.outputs import inputs_of
 from icdsl.cli.specs import clock_argument, read_spec, spec_arguments
+from icdsl.cli.studying import study_arguments, study_options
 from icdsl.questions.options import Options
 
 
@@ -33,6 +33,7 @@ def arguments(parser: ArgumentParser) -> None:
     add("--solver", default=Options.solver, metavar="NAME", help="the MILP solver (%(default)s)")
     clock_argument(parser)
     answer_arguments(parser)
+    study_arguments(parser)
 
 
 def plan(
@@ -44,12 +45,17 @@ def plan(
     only: list[str] | None,
     exact: bool,
     at: datetime,
+    workers: int | None,
+    scheduler: str | None,
+    store: Path | None,
+    fresh: bool,
     **outputs: Any,
 ) -> int:
     seconds = _quantity("--time-limit", time_limit, TIME, lambda value: value > 0, "above 0, such as 30s")
     share = _quantity("--gap", gap, SHARE, lambda value: 0 <= value < 1, "from 0 to below 100%, such as 1% or 0.01")
     spec, delivery = read_spec(path, settings, at), Delivery(**outputs)
-    delivery.check(inputs_of(spec))
+    delivery.check(spec, only)
+    studying = study_options(spec, only, path, workers, scheduler, store, fresh)
     console.show(spec.warnings)
     with console.progress() as progress, _interrupts() as cancel:
         result = planning.plan(
@@ -62,10 +68,13 @@ def plan(
             progress=progress,
             cancel=cancel,
             at=at,
+            **studying,
         )
     status = delivery.deliver(result, path.name)
     if status == 0 and not delivery.json:
         _say_what_next(result, delivery.out)
+    if any(answer.question == "study" and answer.stopped == "cancelled" for answer in result.answers.values()):
+        console.say(f"to go on where the study stopped, run the same command{' without `--fresh`' * fresh}")
     return status
 
 

@@ -11,7 +11,6 @@ from icdsl.api.verifying import verify_under
 from icdsl.base.diagnostics import Diagnostic, SpecError
 from icdsl.cli import console
 from icdsl.cli.delivery import Delivery, answer_arguments
-from icdsl.cli.outputs import inputs_of
 from icdsl.cli.specs import clock_argument
 from icdsl.spec import Spec
 
@@ -30,7 +29,7 @@ def verify(path: Path, saved: Path, only: list[str] | None, exact: bool, at: dat
 
     def spec_under(params: Mapping[str, Any]) -> Spec:
         spec = load(path, params)
-        delivery.check([saved, *inputs_of(spec)])
+        delivery.check(spec, only, [saved])
         return spec
 
     with console.progress() as progress:

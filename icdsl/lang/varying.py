@@ -1,7 +1,7 @@
 """A study's `vary { PARAM = [...] }`, whose names are params and not fields.
 
-    vary { nodes = [4, 8] }             a param of this file, or else of an imported file on which the study depends
-    vary { site { nodes = [4, 8] } }    a param of the file that is imported as `site`
+vary { nodes = [4, 8] }             a param of this file, or else of an imported file on which the study depends
+vary { site { nodes = [4, 8] } }    a param of the file that is imported as `site`
 """
 
 from collections.abc import Iterator

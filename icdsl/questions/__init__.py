@@ -1,15 +1,16 @@
 """The table from a kind of question to the code that answers it. Nothing heavy is imported until it is asked for.
 
 Each kind is a package with two modules. `validate` is light, and finds the mistakes that a schema cannot. `question`
-has `solve`, `evaluate` and `graphs` and, if the kind is an optimizer, `formulate`.
+has `solve`, `evaluate` and `graphs` and, if the kind is an optimizer, `formulate`. A study asks one of them, and is
+answered by `icdsl.study`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime
 from importlib import import_module
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from icdsl.answer import Answer
 from icdsl.base.budget import Budget
@@ -22,7 +23,7 @@ from icdsl.questions.options import Options
 from icdsl.questions.requirements import judge, record
 from icdsl.readers.profile import read_profile
 from icdsl.readers.transformer import validate_model
-from icdsl.spec import Cluster, Fabric, Model, Segment
+from icdsl.spec import Cluster, Fabric, Model, Segment, Study
 from icdsl.spec.document import kind_of
 from icdsl.spec.schema import Block, Question
 
@@ -44,6 +45,8 @@ def validate(block: Block, at: datetime | None = None) -> Iterable[Diagnostic]:
 
     The dates of a signed inventory count only if `at` is given.
     """
+    if isinstance(block, Study):
+        return validate(block.ask, at)
     try:
         return [*validate_domains(block, at), *_mistakes(block)]
     except SpecError as error:
@@ -88,8 +91,18 @@ def evaluate(question: Question, answer: Answer, options: Options, budget: Budge
     return replace(with_inventories(question, answer), verified=bool(answer.plan) and faultless)
 
 
+def verify(question: Question, plan: Mapping[str, Any], options: Options, budget: Budget) -> Answer:
+    """Evaluate a saved plan, of which nothing is known but its decisions."""
+    kind = kind_of(question)
+    if not optimizes(question):
+        return evaluate(question, Answer(question=kind, status="done", plan=plan), options, budget)
+    answer = evaluate(question, Answer(question=kind, status="feasible", plan=plan), options, budget)
+    rejected = any(each.severity == "error" and not each.code.startswith("requirement-") for each in answer.findings)
+    return replace(answer, status="unknown" if rejected else "feasible")
+
+
 def optimizes(question: Question) -> bool:
-    return hasattr(_module(question, "question"), "formulate")
+    return not isinstance(question, Study) and hasattr(_module(question, "question"), "formulate")
 
 
 def formulate(question: Question, budget: Budget, at: datetime | None = None) -> "Formulation":

@@ -93,6 +93,8 @@ class Study(Question):
             grid = " × ".join(f"{len(values):,}" for values in self.vary.values())
             message = f"a grid of {grid} points is past the limit of {MOST_POINTS:,}"
             yield self.diagnostic("vary", "too-large", message, "take coarser steps first, then study the best region")
+        for each in (each for each in self.requirements if each.metric not in self.METRICS):
+            yield replace(unknown_metric(type(self.ask), each.metric), span=each.diagnostic("metric", "", "").span)
         seen = set()
         for metric, sense in self.goals:
             if metric not in self.METRICS:

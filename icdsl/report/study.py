@@ -1,0 +1,142 @@
+"""The sections of a `study` answer: the picture of its Pareto front, and its points, best first."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from icdsl.answer import Answer
+from icdsl.base.units import NUMBER, SHARE, Dimension
+from icdsl.lang.printing import quantity
+from icdsl.report.charts import Axis, Bar, Chart, Plot, Point, Series
+from icdsl.report.parts import ABSENT, MOST_ROWS, Section, Table, clipped, counted, figure, metric_of, words
+
+Row = Mapping[str, Any]
+
+#: Rows that the terminal shows: of the points that are accepted, and of the others.
+_BRIEF, _BRIEF_LEFT_OUT = 40, 10
+#: Lines that can be told apart by colour.
+_MOST_LINES = 8
+
+
+class _Goal(NamedTuple):
+    metric: str
+    sense: str
+    dimension: Dimension
+    unit: float
+
+    def of(self, row: Row) -> float:
+        """In SI units."""
+        return float(row["metrics"][self.metric] * self.unit)
+
+
+def headline(answer: Answer) -> str:
+    rows, goals, ranked = answer.plan.get("points", ()), _goals(answer), _ranked(answer)
+    if not ranked or not goals:
+        return f"No design is accepted, of {counted(len(rows), 'point')}." if rows else ""
+    figures = ", ".join(f"{words(goal.metric)} {figure(goal.of(ranked[0]), goal.dimension)}" for goal in goals)
+    among = f"the {len(ranked):,} accepted of " * (len(ranked) < len(rows)) + counted(len(rows), "design")
+    front = sum(row["pareto"] for row in ranked)
+    others = f" {counted(front, 'design is', 'designs are')} on the Pareto front." if len(goals) > 1 else ""
+    return f"The best of {among} has {_label(answer, ranked[0])}: {figures}.{others}"
+
+
+def sections(answer: Answer) -> Iterator[Section]:
+    goals, ranked = _goals(answer), _ranked(answer)
+    if len(ranked) > 1 and len(goals) > 1:
+        yield _front(answer, ranked, goals)
+    elif len(ranked) > 1 and goals:
+        yield _curves(answer, ranked, goals[0])
+    if ranked and goals:
+        yield _table(answer, ranked, goals)
+    if rest := [row for row in answer.plan.get("points", ()) if not row["verified"] and row["code"] != "not-run"]:
+        lines = [[_label(answer, row), row["status"], row["reason"]] for row in rest]
+        table = Table(("design", "status", "reason"), lines, values=lines)
+        yield Section("Not accepted", table, brief=_BRIEF_LEFT_OUT)
+
+
+def _goals(answer: Answer) -> list[_Goal]:
+    found = ((each, metric_of(answer, each["metric"])) for each in answer.details.get("objectives", ()))
+    return [_Goal(each["metric"], each["sense"], metric.dimension, metric.unit) for each, metric in found]
+
+
+def _ranked(answer: Answer) -> list[Row]:
+    return sorted((row for row in answer.plan.get("points", ()) if row.get("rank")), key=lambda row: row["rank"])
+
+
+def _table(answer: Answer, ranked: Sequence[Row], goals: Sequence[_Goal]) -> Section:
+    params = list(ranked[0]["params"])
+    has_front, has_gap = len(goals) > 1, any(row["gap"] for row in ranked)
+    columns = ["rank", *params, *(words(goal.metric) for goal in goals), *["gap"] * has_gap, *["front"] * has_front]
+    shown, values = [], []
+    for row in ranked:
+        cells: list[tuple[str, Any]] = [(str(row["rank"]), row["rank"])]
+        for name, value in row["params"].items():
+            text = _param(answer, name, value)
+            cells.append((text, value if _is_number(value) else text))
+        cells += ((figure(goal.of(row), goal.dimension), goal.of(row)) for goal in goals)
+        cells += [(figure(row["gap"], SHARE), row["gap"])] * has_gap
+        cells += [("yes", "yes") if row["pareto"] else (ABSENT, None)] * has_front
+        shown.append([text for text, _ in cells])
+        values.append([value for _, value in cells])
+    figures = {at for at, value in enumerate(values[0]) if not isinstance(value, str)}
+    marked = {at for at, row in enumerate(ranked) if row["pareto"]}
+    order = ", then ".join(f"{'least' if each.sense == 'minimize' else 'most'} {words(each.metric)}" for each in goals)
+    note = f"Ranked by {order}." + " The gap is that of each design's own plan." * has_gap
+    return Section("Designs", Table(columns, shown, figures, values, marked), note=note, brief=_BRIEF)
+
+
+def _front(answer: Answer, ranked: Sequence[Row], goals: Sequence[_Goal]) -> Section:
+    y, x = goals[:2]
+
+    def points(pareto: bool) -> list[Point]:
+        return [Point(x.of(row), y.of(row), _label(answer, row)) for row in ranked if row["pareto"] == pareto]
+
+    # With more objectives the front is no staircase in any two of them.
+    front = Series("Pareto front", points(True), "front" if len(goals) == 2 else "dots")
+    best = Series("best", [Point(x.of(ranked[0]), y.of(ranked[0]), "best")], "chosen")
+    series = [each for each in (Series("dominated", points(False), "faint"), front, best) if each.points]
+    plot = Plot(Axis(words(x.metric), x.dimension, zero=False), Axis(words(y.metric), y.dimension, zero=False), series)
+    note = "No design is at least as good as one on the front in every objective, and better in some."
+    return Section("Pareto front", chart=plot, note=note + " The first two objectives are drawn." * (len(goals) > 2))
+
+
+def _curves(answer: Answer, ranked: Sequence[Row], goal: _Goal) -> Section:
+    """Against the numeric param that has the most values, with a line for each setting of the others; or as bars."""
+    title = words(goal.metric).capitalize()
+    numeric = [name for name in ranked[0]["params"] if all(_is_number(row["params"][name]) for row in ranked)]
+    along = max(numeric, key=lambda name: len({row["params"][name] for row in ranked}), default=None)
+    if along is None or len({row["params"][along] for row in ranked}) < 2:
+        bars = [(_label(answer, row), [Bar(words(goal.metric), 0, goal.of(row))]) for row in ranked[:MOST_ROWS]]
+        return Section(title, chart=Chart(goal.dimension, bars, [words(goal.metric)]))
+    lines: dict[str, list[Point]] = {}
+    for row in sorted(ranked, key=lambda row: row["params"][along]):
+        point = Point(row["params"][along], goal.of(row), _label(answer, row))
+        lines.setdefault(_label(answer, row, without=along) or words(goal.metric), []).append(point)
+    series = [Series(name, points) for name, points in lines.items()]
+    if len(series) > _MOST_LINES:
+        series = [Series("designs", [point for each in series for point in each.points], "dots")]
+    best = Series("best", [Point(ranked[0]["params"][along], goal.of(ranked[0]), "best")], "chosen")
+    x = Axis(along, _dimension(answer, along), zero=False)
+    return Section(title, chart=Plot(x, Axis(words(goal.metric), goal.dimension), [*series, best]))
+
+
+def _label(answer: Answer, row: Row, without: str = "") -> str:
+    return ", ".join(f"{name} = {_param(answer, name, own)}" for name, own in row["params"].items() if name != without)
+
+
+def _param(answer: Answer, name: str, value: Any) -> str:
+    """A number in full, since two values of a param may differ in any digit."""
+    dimension = _dimension(answer, name)
+    if isinstance(value, list):
+        return clipped(f"[{', '.join(_param(answer, name, item) for item in value)}]")
+    if not _is_number(value):
+        return clipped(value if isinstance(value, str) else json.dumps(value))
+    return f"{value:.10g}" if dimension == NUMBER else quantity(float(f"{value:.15g}"), dimension)
+
+
+def _dimension(answer: Answer, param: str) -> Dimension:
+    return Dimension(*answer.details.get("dimensions", {}).get(param, ()))
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)

@@ -1,0 +1,59 @@
+"""What is kept of a point's answer."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from icdsl.answer import Answer, Status
+from icdsl.base.budget import Stop
+from icdsl.base.diagnostics import Diagnostic
+
+#: Refusals that say nothing of whether the design could work.
+_UNDECIDED = ("too-large", "too-much-work", "missing-solver", "solver-licence")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A point's answer, cut down to what its row needs."""
+
+    status: Status
+    verified: bool = False
+    stopped: Stop | None = None
+    gap: float | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    #: Of its first error.
+    code: str | None = None
+    reason: str | None = None
+    #: The codes of its warnings.
+    warnings: Sequence[str] = ()
+    #: Whether its search and its simulation ran to their ends, so that another run would give the same.
+    finished: bool = False
+    #: The whole answer, as compressed JSON.
+    answer: bytes = b""
+
+
+def outcome_of(answer: Answer) -> Outcome:
+    error = next((each for each in answer.findings if each.severity == "error"), None)
+    gap = answer.objective.gap if answer.objective else math.nan
+    return Outcome(
+        answer.status,
+        answer.verified,
+        answer.stopped,
+        float(gap) if math.isfinite(gap) else None,
+        {name: value for name, value in answer.to_dict()["metrics"].items() if value is not None},
+        error.code if error else None if answer.verified else "no-plan",
+        error.message if error else None if answer.verified else "no plan was found",
+        list(dict.fromkeys(each.code for each in answer.findings if each.severity == "warning")),
+    )
+
+
+def refused(diagnostics: Sequence[Diagnostic]) -> Outcome:
+    """For a point that `icdsl plan` would refuse as bad input. A design that breaks a rule of the spec has no plan."""
+    error = next(each for each in diagnostics if each.severity == "error")
+    is_of_design = error.code not in _UNDECIDED and (error.span is None or _is_spec(error.span.file))
+    reason = error.message + (f" ({error.help})" if error.help else "")
+    return Outcome("infeasible" if is_of_design else "unknown", code=error.code, reason=reason)
+
+
+def _is_spec(file: str) -> bool:
+    return file.endswith(".icn") or file.startswith(("<text>", "params[", "--set "))

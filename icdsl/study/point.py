@@ -1,0 +1,91 @@
+"""What a worker does: plan one point. It needs nothing but icdsl and its arguments, which are of built-in types."""
+
+import json
+import tempfile
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from icdsl import questions
+from icdsl.base.budget import Budget
+from icdsl.base.diagnostics import SpecError, raise_errors
+from icdsl.study.outcome import Outcome, outcome_of, refused
+from icdsl.study.parcel import unpack
+from icdsl.study.version import fingerprint
+
+#: The files behind each digest, by their paths from the folder above.
+Contents = Mapping[str, Sequence[tuple[str, bytes]]]
+
+
+def run_point(
+    version: str,
+    task: bytes,
+    files: Mapping[str, str] | None,
+    contents: Contents,
+    cancelled: Callable[[], bool] = lambda: False,
+) -> dict[str, Any]:
+    """The worker's "version" and the point's "outcome", or else the digests of the files that it "lacks".
+
+    `files` has the digest of each path that the task names, or is None if the worker can read them where they are.
+    A worker that is sent its files does nothing for another version of icdsl.
+    """
+    reply: dict[str, Any] = {"version": fingerprint()}
+    if files is not None and version != fingerprint():
+        return reply
+    for digest, members in contents.items():
+        _shelve(digest, members)
+    if lacks := [digest for digest in (files or {}).values() if digest and not (_shelf() / digest).exists()]:
+        return reply | {"lacks": lacks}
+    copies = {path: _shelf() / (digest or "absent") / Path(path).name for path, digest in (files or {}).items()}
+    outcome, answer = _planned(*unpack(task, lambda path: copies.get(path, Path(path))), cancelled)
+    text = json.dumps([asdict(outcome) | {"answer": None}, answer])
+    for path, copy in copies.items():
+        text = text.replace(json.dumps(str(copy))[1:-1], json.dumps(path)[1:-1])
+    plain, answer = json.loads(text)
+    return reply | {"outcome": plain | {"answer": zlib.compress(json.dumps(answer).encode(), 1) if answer else b""}}
+
+
+def _planned(
+    question: Any, options: Any, time_limit: float, gap: float, cancelled: Callable[[], bool]
+) -> tuple[Outcome, dict[str, Any] | None]:
+    budget = Budget(time_limit, gap, cancelled=cancelled)
+    try:
+        raise_errors(questions.validate(question, options.at))
+        answer = questions.plan(question, options, budget)
+    except SpecError as error:
+        return refused(error.diagnostics), None
+    except Exception as error:  # A fault of ours at one point must not cost the others.
+        reason = f"icdsl failed: {error!r}; planning this point alone shows where"
+        return Outcome("unknown", code="internal-error", reason=reason), None
+    # The clock may also have cut short the simulation, after the search had ended by itself.
+    stops = [stop for stop in (answer.stopped, budget.stopped) if stop in ("time", "cancelled")]
+    outcome = replace(outcome_of(answer), finished=not stops, stopped=stops[0] if stops else answer.stopped)
+    return outcome, answer.to_dict() if answer.verified else None
+
+
+@cache
+def _shelves() -> "tempfile.TemporaryDirectory[str]":
+    """Private to this process, and removed when it ends."""
+    return tempfile.TemporaryDirectory(prefix="icdsl-files-", ignore_cleanup_errors=True)
+
+
+def _shelf() -> Path:
+    return Path(_shelves().name)
+
+
+def _shelve(digest: str, members: Sequence[tuple[str, bytes]]) -> None:
+    """Whole or not at all, since another thread may be looking for it."""
+    if (_shelf() / digest).exists():
+        return
+    _shelf().mkdir(mode=0o700, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=_shelf()) as folder:
+        draft = Path(folder, digest)
+        for name, data in members:
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            (draft / name).write_bytes(data)
+        with suppress(OSError):
+            draft.rename(_shelf() / digest)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from string import digits
 from typing import Any
 
 from icdsl.base.units import SHARE
@@ -18,7 +19,7 @@ Spots = dict[int, tuple[float, float]]
 
 def section(survey: Mapping[str, Any]) -> Section:
     places, links = survey["places"], survey["links"]
-    names = [each["first"] if each["count"] == 1 else f"{each['first']} to {each['last']}" for each in places]
+    names = [_name(each["first"], each["last"], each["count"]) for each in places]
     tiers = {tier: own for tier in _TIERS if (own := [at for at, each in enumerate(places) if each["tier"] == tier])}
     has_peers = any(places[first]["tier"] == places[second]["tier"] for first, second, *_ in links)
     is_round = has_peers and len(tiers) <= 2 and "columns" not in survey
@@ -51,8 +52,21 @@ def section(survey: Mapping[str, Any]) -> Section:
     note += " Circles are nodes" + " and squares are switches" * (len(tiers) > 1)
     most = max(each["count"] for each in places)
     note += f"; each stands for up to {most:,} neighbours." if most > 1 else "."
+    note += " A loop is the cables among them." * any(first == second for first, second, *_ in links)
     table = Table(("between", "cables", "mean", "busiest"), busiest, {1, 2, 3})
     return Section("The fabric's utilization", table, Web(_USED, vertices, edges, rows), note)
+
+
+def _name(first: str, last: str, count: int) -> str:
+    """A run of neighbours.
+
+    >>> _name("leaf-8", "leaf-11", 4), _name("a-3", "b-0", 2)
+    ('leaf-[8-11]', 'a-3 to b-0')
+    """
+    stem = first.rstrip(digits)
+    if count > 1 and stem == last.rstrip(digits):
+        return f"{stem}[{first.removeprefix(stem)}-{last.removeprefix(stem)}]"
+    return f"{first} to {last}" if count > 1 else first
 
 
 def _ends(names: Sequence[str], first: int, second: int) -> str:

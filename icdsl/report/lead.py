@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from icdsl.answer import Answer
 from icdsl.base.units import SHARE
 from icdsl.report.charts import Chart, stacked
-from icdsl.report.parts import counted, figure, metric_of, words
+from icdsl.report.parts import counted, figure, metric_of, readings, words
+
+_MODELLED = "in the cost model"
 
 
 def without_plan(answer: Answer) -> str:
@@ -23,22 +25,24 @@ def without_plan(answer: Answer) -> str:
 
 
 def assurance(answer: Answer) -> str:
-    return " ".join([*_acceptance(answer), *_baseline(answer), *_gap(answer), *_findings(answer)])
+    return " ".join([*_acceptance(answer), *_baseline(answer), *_gap(answer), *_cost(answer), *_findings(answer)])
 
 
-def gauge(answer: Answer) -> Chart | None:
-    """The plan beside its baseline and its bound, all in the cost model."""
+def gauge(answer: Answer) -> tuple[str, Chart] | None:
+    """A caption, and the plan beside its baseline. The bound is drawn only against figures of the cost model."""
     if not (answer.objective and answer.baseline):
         return None
     objective, metric = answer.objective, metric_of(answer, answer.objective.metric)
-    values = {"this plan": objective.value * metric.unit, "baseline": answer.baseline.value * metric.unit}
+    theirs, ours, how = beside_baseline(answer)
+    values = {"this plan": ours * metric.unit, "baseline": theirs * metric.unit}
     if not all(0 <= value < math.inf for value in values.values()) or not any(values.values()):
         return None
     rows = [(label, stacked({label: value})) for label, value in values.items()]
-    label = f"bound on modelled {words(objective.metric)}"
-    limits = [(label, objective.bound * metric.unit)] if 0 <= objective.bound < math.inf else []
+    limits = [("bound", objective.bound * metric.unit)] if how == _MODELLED and 0 <= objective.bound < math.inf else []
     totals = [figure(value, metric.dimension) for value in values.values()]
-    return Chart(metric.dimension, rows, list(values), limits, totals, {"baseline"})
+    return f"{words(objective.metric)}, {how}", Chart(
+        metric.dimension, rows, list(values), limits, totals, {"baseline"}
+    )
 
 
 def beside_baseline(answer: Answer) -> tuple[float, float, str]:
@@ -46,7 +50,7 @@ def beside_baseline(answer: Answer) -> tuple[float, float, str]:
     assert answer.baseline and answer.objective
     theirs, ours = answer.baseline.simulated, answer.metrics.get(answer.objective.metric)
     if theirs is None or ours is None:
-        return answer.baseline.value, answer.objective.value, "in the cost model"
+        return answer.baseline.value, answer.objective.value, _MODELLED
     return theirs, ours, "simulated"
 
 
@@ -65,9 +69,8 @@ def _baseline(answer: Answer) -> Iterator[str]:
         return
     theirs, ours, _ = beside_baseline(answer)
     if 0 < theirs < math.inf and math.isfinite(ours):
-        side, name = change(ours, theirs), answer.baseline.name
-        joint, rival = "as" if side == "the same" else "than", name if "baseline" in name else f"the baseline ({name})"
-        yield f"In {words(answer.objective.metric)}, that is {side} {joint} {rival}."
+        name, metric = answer.baseline.name, words(answer.objective.metric)
+        yield f"Against {name if 'baseline' in name else f'the baseline ({name})'}, {metric} is {change(ours, theirs)}."
 
 
 def _gap(answer: Answer) -> Iterator[str]:
@@ -78,13 +81,19 @@ def _gap(answer: Answer) -> Iterator[str]:
     elif answer.status == "optimal" and round(objective.gap, 4) == 0:
         yield "It is proved the best plan in scope, by the cost model."
     else:
-        gap = figure(math.ceil(objective.gap * 1e4 - 1e-6) / 1e4, SHARE)
+        gap = figure(max(objective.gap, 1e-4), SHARE)
         yield f"It is proved within {gap} of the best plan in scope, by the cost model."
     if answer.verified:
         yield "An independent check accepts it."
 
 
+def _cost(answer: Answer) -> Iterator[str]:
+    verbs = {"cluster_cost": "costs", "cluster_power": "draws"}
+    if figures := [f"{verbs[each.key]} {each.shown}" for each in readings(answer, verbs)]:
+        yield f"The whole cluster {' and '.join(figures)}."
+
+
 def _findings(answer: Answer) -> Iterator[str]:
     counts = Counter(finding.severity for finding in answer.findings)
     if serious := [counted(counts[severity], severity) for severity in ("error", "warning") if counts[severity]]:
-        yield f"The findings below have {' and '.join(serious)}."
+        yield f"See the findings for {' and '.join(serious)}."

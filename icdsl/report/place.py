@@ -56,7 +56,7 @@ def device_loads(answer: Answer) -> Iterator[Section]:
     highest = max(load for _, cells in panels for row in cells for load in row)
     shades = _LOAD if highest > _LOAD.edges[-2] else _FINE_LOAD
     heat = Heat(shades, panels, [f"layer {layers[at]['layer']}" for at in shown], ("device 0", f"{devices - 1:,}"))
-    note = "Each cell is one device's mean load in one layer. A layer waits for its busiest device."
+    note = "Each cell is one device's mean load in one layer. A layer waits for its busiest device, so grey is best."
     if (columns := len(after["loads"][0])) < devices:
         note += f" A column shows the busiest of {-(-devices // columns):,} neighbours."
     if len(shown) < len(layers):

@@ -32,7 +32,7 @@ class Sheet:
     #: The answer in one sentence, and in a few more how far it can be trusted.
     headline: str
     assurance: str
-    gauge: Chart | None
+    gauge: tuple[str, Chart] | None
     #: The metrics that no section shows.
     readings: list[Reading]
     #: How good the plan is, and how it was found: a label and a sentence each.

@@ -11,7 +11,7 @@ from icdsl.graphs.topology import Topology
 from icdsl.sim.explain import link_utilization
 from icdsl.sim.scenario import Simulation
 
-#: The places that a map has for nodes, for the nodes of a torus, and for each series of switches.
+#: The places that a map has for nodes, for those of a flat torus, and for each series of switches.
 _NODES, _TORUS_NODES, _SWITCHES = 32, 64, 16
 _MOST_NAMES = 24
 #: Time is told apart to one part in this many.
@@ -25,7 +25,7 @@ def fabric_map(simulation: Simulation) -> dict[str, Any]:
     """
     table, topology = simulation.table, simulation.network.topology
     torus = topology.layout if isinstance(topology.layout, Cube) and topology.layout.torus else None
-    is_grid = torus is not None and len(torus.dimensions) > 1 and len(topology.node_names) <= _TORUS_NODES
+    is_grid = torus is not None and len(torus.dimensions) == 2 and len(topology.node_names) <= _TORUS_NODES
     places, place_of = _places(topology, _TORUS_NODES if is_grid else _NODES)
     arcs = table.arc if table.hashed else table.bundles.arc_link
     used = link_utilization(simulation)[table.first_fabric + arcs].reshape(-1, 2)
@@ -98,6 +98,9 @@ def hottest_queue(simulation: Simulation) -> dict[str, Any] | None:
     np.maximum.at(levels, first, length)
     for each in np.flatnonzero(past > first + 1):
         levels[first[each] : past[each]] = np.maximum(levels[first[each] : past[each]], length[each])
+    # A dip too brief to be seen would be drawn as a line down to it.
+    brief = np.flatnonzero(np.diff(times)[1:] < times[-1] / _COLUMNS) + 1
+    levels[brief] = np.maximum(levels[brief], np.minimum(levels[brief - 1], levels[brief + 1]))
     changes = np.diff(levels, prepend=-1) != 0
     return {
         "port": simulation.table.name(worst["link"]),

@@ -12,8 +12,11 @@ from icdsl.report.drawing.markup import WIDTH, percent, tag
 
 #: Pixels: a grid's height where it has rows enough, a line of text, and the height of a network's row and ring.
 _GRID_HEIGHT, _LINE, _ROW_HEIGHT, _RING_HEIGHT = 300, 16, 110, 420
-#: So many vertices in a row, or in a ring, have their names written. On a narrow page none has.
+#: So many vertices in a row, or in a ring, have their names written. The ends of the busiest edge always have.
 _MOST_NAMED_IN_ROW, _MOST_NAMED_IN_RING = 8, 20
+_LONGEST_NAME = 24
+#: A grid of so many columns has lines between them.
+_MOST_SEAMS = 32
 
 
 def heat(picture: Heat, title: str) -> Markup:
@@ -44,7 +47,9 @@ def _cells(cells: Sequence[Sequence[float]], shades: Shades, pitch: int) -> Mark
             start += length
     paths = (tag("path", f"bar {_shade(shades, shade)}", d="".join(own)) for shade, own in strokes.items())
     group = tag("g", "", *paths, stroke_width=pitch - (pitch > 8), shape_rendering="crispEdges")
-    return markup.stretched(pitch * len(cells), group)
+    height, columns = pitch * len(cells), len(cells[0])
+    seams = "".join(f"M{WIDTH * at / columns:.1f} 0V{height}" for at in range(1, columns) if columns <= _MOST_SEAMS)
+    return markup.stretched(height, group, tag("path", "seams", d=seams) if seams else "")
 
 
 def _shade(shades: Shades, index: int) -> str:
@@ -78,11 +83,12 @@ def _contents(contents: Mapping[str, float], colours: Mapping[str, str]) -> Iter
 def web(picture: Web, title: str) -> Markup:
     height = _ROW_HEIGHT * len(picture.rows) or _RING_HEIGHT
     edges = (_edge(picture, edge, height) for edge in sorted(picture.edges, key=lambda edge: edge.value))
+    busiest = max(picture.edges, key=lambda edge: edge.value)[:2]
     canvas = markup.canvas(
         f"{title}: {len(picture.edges):,} connections, coloured by {picture.shades.title}",
         height,
         markup.stretched(height, *edges),
-        *(part for vertex in picture.vertices for part in _vertex(picture, vertex, height)),
+        *(part for at, each in enumerate(picture.vertices) for part in _vertex(picture, each, height, at in busiest)),
     )
     labels = (tag("div", "", label, title=label, style=f"line-height:{_ROW_HEIGHT}px") for label, _ in picture.rows)
     return tag("figure", "", _key(picture.shades), tag("div", "bars", tag("div", "labels", *labels), canvas))
@@ -93,20 +99,28 @@ def _edge(picture: Web, edge: Edge, height: int) -> Markup:
     first, second = picture.vertices[edge.source], picture.vertices[edge.target]
     x, y, to_x, to_y = first.x * WIDTH, first.y * height, second.x * WIDTH, second.y * height
     along, down = to_x - x, to_y - y
-    bend = f"Q{x + along / 2 + down / 7:.1f} {y + down / 2 - along / 9:.1f} " if edge.bends else "L"
+    bend = f"Q{x + along / 2 + down / 7:.1f} {y + down / 2 - along / 14:.1f} " if edge.bends else "L"
     loop = "c-20-30 20-30 0 0" if edge.source == edge.target else ""
     shade, path = picture.shades.of(edge.value), f"M{x:.1f} {y:.1f}{loop or f'{bend}{to_x:.1f} {to_y:.1f}'}"
     width = (1 + shade / 2) * (1 if len(picture.edges) < 200 else 0.6)
     return tag("path", f"edge {_shade(picture.shades, shade)}", markup.tooltip(edge.label), d=path, stroke_width=width)
 
 
-def _vertex(picture: Web, vertex: Vertex, height: int) -> Iterator[Markup]:
+def _vertex(picture: Web, vertex: Vertex, height: int, matters: bool) -> Iterator[Markup]:
     x, y, name = percent(vertex.x), vertex.y * height, markup.tooltip(vertex.name)
     if vertex.is_switch:
         yield tag("rect", "vertex", name, x=x, y=y, width=10, height=10, rx=2, transform="translate(-5 -5)")
     else:
         yield tag("circle", "vertex", name, cx=x, cy=y, r=4.5)
     fellows = sum(other.y == vertex.y for other in picture.vertices) if picture.rows else len(picture.vertices)
-    if fellows <= (_MOST_NAMED_IN_ROW if picture.rows else _MOST_NAMED_IN_RING):
-        text = vertex.name if len(vertex.name) <= 16 else f"{vertex.name[:15]}…"
-        yield tag("text", "strong spare", text, x=x, y=y + (20 if vertex.y >= 0.5 else -11), text_anchor="middle")
+    if not matters and fellows > (_MOST_NAMED_IN_ROW if picture.rows else _MOST_NAMED_IN_RING):
+        return
+    text = vertex.name if len(vertex.name) <= _LONGEST_NAME else f"{vertex.name[: _LONGEST_NAME - 1]}…"
+    levels = [other.y for other in picture.vertices]
+    if picture.rows and vertex.y in (min(levels), max(levels)):
+        anchor = "start" if vertex.x < 0.06 else "end" if vertex.x > 0.94 else "middle"
+        dx, dy = 0, 20 if vertex.y == max(levels) else -11
+    else:
+        anchor, dx = ("end", -10) if vertex.x > 0.95 else ("start", 10)
+        dy = 4 if picture.rows else -6
+    yield tag("text", "strong" if matters else "strong spare", text, x=x, dx=dx, y=y + dy, text_anchor=anchor)

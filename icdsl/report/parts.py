@@ -73,7 +73,8 @@ class Section:
 
 
 def known_metrics(answer: Answer) -> Mapping[str, Metric]:
-    return getattr(KINDS.get(answer.question), "METRICS", {})
+    """A study has those of the question that it asks."""
+    return getattr(KINDS.get(answer.details.get("asked", answer.question)), "METRICS", {})
 
 
 def metric_of(answer: Answer, key: str) -> Metric:

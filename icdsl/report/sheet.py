@@ -86,8 +86,9 @@ def _standing(answer: Answer) -> Iterator[tuple[str, str]]:
         yield "Method", answer.method
     if answer.stopped in _STOPS:
         yield "Stopped", _STOPS[answer.stopped]
-    if answer.params:
-        yield "Params", assignments(answer.params.items())
+    varied = next(iter(answer.plan.get("points") or ()), {}).get("params", ()) if answer.question == "study" else ()
+    if fixed := [(name, value) for name, value in answer.params.items() if name not in varied]:
+        yield "Params", assignments(fixed)
 
 
 def _requirement(answer: Answer, name: str, metric: str, relation: str, value: float, holds: bool) -> str:

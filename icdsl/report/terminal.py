@@ -32,11 +32,12 @@ class _Writer:
 
     def answer(self, sheet: Sheet) -> str:
         verdict = self._paint("accepted" if sheet.answer.verified else "error", sheet.verdict)
-        heading = f"{self._paint('title', printable(f'{sheet.answer.question} {sheet.name}'))}: {verdict}"
+        heading = f"{self._paint('title', printable(f'{sheet.answer.question} {sheet.name}'.rstrip()))}: {verdict}"
         paragraphs = (list(lines) for lines in self._paragraphs(sheet))
         return "\n\n".join([heading, *("\n".join(_INDENT + line for line in lines) for lines in paragraphs if lines)])
 
     def _paragraphs(self, sheet: Sheet) -> Iterator[Iterator[str] | list[str]]:
+        yield _wrap(printable(sheet.headline), self._width)
         yield self._table([(reading.name, reading.shown) for reading in sheet.readings], {1})
         yield self._table(sheet.standing)
         for section in sheet.sections:

@@ -89,11 +89,13 @@ def hottest_queue(simulation: Simulation) -> dict[str, Any] | None:
     worst = queues[queues["length"].argmax()]
     own = np.flatnonzero((queues["link"] == worst["link"]) & (queues["class"] == worst["class"]))
     spans = [congestion.spans[each] for each in congestion.spell[own]]
-    length, (start, end) = queues["length"][own].repeat([len(each) for each in spans]), np.concatenate(spans).T
+    length, both = queues["length"][own].repeat([len(each) for each in spans]), np.concatenate(spans)
+    start, end = both[:, 0], both[:, 1]
     times = np.unique(np.concatenate(([0], start, end)))
     if len(times) > _COLUMNS:
         times = np.linspace(0, times[-1], _COLUMNS)
-    first, past = np.searchsorted(times, start, "right") - 1, np.searchsorted(times, end)
+    first: Ints = np.searchsorted(times, start, "right") - 1
+    past: Ints = np.searchsorted(times, end)
     levels = np.zeros(len(times))
     np.maximum.at(levels, first, length)
     for each in np.flatnonzero(past > first + 1):

@@ -115,7 +115,7 @@ def examine(
         float(retransmitted.sum()),
         spells.share_of(intervals),
         np.arange(len(samples)).repeat([len(each.found.queues) for each in samples]),
-        [spells.edges[each.spell.intervals[:, None] + [0, 1]] for each in samples],
+        [spells.edges[np.add.outer(each.spell.intervals, (0, 1))] for each in samples],
     )
 
 

@@ -38,26 +38,26 @@ def _mistakes(domain: Domain, at: datetime | None) -> Iterator[Diagnostic]:
                 identifiers.check(identifier, domain.authority)
         except SpecError as error:
             yield from error.diagnostics
-    try:
-        _trusted(domain, at)
-    except SpecError as error:
-        yield from error.diagnostics
+    if domain.inventory is not None:
+        from icdsl.trust.signed import trust
 
-
-def _trusted(domain: Domain, at: datetime | None) -> Domain:
-    if domain.inventory is None:
-        return domain
-    from icdsl.trust.signed import trust
-
-    return trust(domain, at)
+        try:
+            trust(domain, at)
+        except SpecError as error:
+            yield from error.diagnostics
 
 
 def trusted(question: Question, at: datetime | None) -> Question:
     """The question with each signed domain holding its inventory, as verified `at` that time or now."""
     if not isinstance(question, Allocate) or all(domain.inventory is None for domain in domains_in(question)):
         return question
+    from icdsl.trust.signed import Trusted, trust
+
+    def waits(domain: Domain) -> bool:
+        return domain.inventory is not None and not isinstance(domain, Trusted)
+
     at = at or clock.now()
-    on: Any = tuple(_trusted(owner, at) if isinstance(owner, Domain) else owner for owner in question.on)
+    on = tuple(trust(owner, at) if isinstance(owner, Domain) and waits(owner) else owner for owner in question.on)
     return replace(question, on=on)
 
 

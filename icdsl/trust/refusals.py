@@ -28,7 +28,9 @@ def blaming(block: Block, field: str, lead: str = "") -> Iterator[None]:
         place = block.diagnostic(field, "", "")
         raise SpecError(
             *(
-                each if each.span else replace(each, message=lead + each.message, span=place.span, path=place.path)
+                each
+                if each.span or each.path
+                else replace(each, message=lead + each.message, span=place.span, path=place.path)
                 for each in error.diagnostics
             )
         ) from None

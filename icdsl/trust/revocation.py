@@ -1,13 +1,12 @@
 """Leaves out what a domain's `revoked` names, with all beneath it."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from icdsl.answer import Finding
-from icdsl.base.diagnostics import suggest
 from icdsl.readers.survey import counted
 from icdsl.spec.domain import Domain
-from icdsl.spec.hosts import Host
+from icdsl.spec.hosts import Host, Tenant
 from icdsl.trust.holdings import Holding, Resource
 from icdsl.trust.identifiers import lineage, of_device
 
@@ -45,31 +44,22 @@ def without_revoked(domain: Domain, holdings: tuple[Holding, ...]) -> tuple[tupl
         return replace(resource, host=_without(host, devices)) if devices else resource
 
     kept = tuple(replace(each, resources=tuple(left(each, one) for one in each.resources)) for each in holdings)
-    return kept, list(_findings(covered, holdings))
+    return kept, [_finding(identifier, *counts) for identifier, counts in covered.items()]
 
 
 def _without(host: Host, devices: set[int]) -> Host:
-    """A job that holds one of them stays, since its leaving would free the device."""
-    return replace(
-        host,
-        free=tuple(0.0 if index in devices else share for index, share in enumerate(host.free)),
-        running=tuple(
-            tenant if devices.isdisjoint(tenant.devices) else replace(tenant, movable=False) for tenant in host.running
-        ),
-    )
+    """A running job no longer lists them, so that its leaving frees none. Nor can it move, as its size is not known."""
+
+    def kept(tenant: Tenant) -> Tenant:
+        own = tuple(index for index in tenant.devices if index not in devices)
+        return tenant if own == tenant.devices else replace(tenant, devices=own, movable=False)
+
+    free = tuple(0.0 if index in devices else share for index, share in enumerate(host.free))
+    return replace(host, free=free, running=tuple(map(kept, host.running)))
 
 
-def _findings(covered: dict[str, list[int]], holdings: Sequence[Holding]) -> Iterator[Finding]:
-    hint = None
-    for identifier, (nodes, devices) in covered.items():
-        if nodes or devices:
-            what = counted(nodes, "node") if nodes else counted(devices, "device")
-            yield Finding("warning", "revoked", f"`{identifier}` is revoked: {what} left out")
-            continue
-        # Only the first gets a suggestion, since each takes a search of the nodes.
-        hint = (
-            suggest(identifier, (one.identifier for each in holdings for one in each.resources)) if hint is None else ""
-        )
-        message = f"`{identifier}` is revoked, but the domain has no such resource"
-        yield Finding("warning", "revoked-nothing", f"{message}; {hint}" if hint else message)
-        hint = ""
+def _finding(identifier: str, nodes: int, devices: int) -> Finding:
+    if not nodes and not devices:
+        return Finding("warning", "revoked-nothing", f"`{identifier}` is revoked, but the domain has no such resource")
+    what = counted(nodes, "node") if nodes else counted(devices, "device")
+    return Finding("warning", "revoked", f"`{identifier}` is revoked: {what} left out")

@@ -68,18 +68,19 @@ def signed(statement: Statement, keys: Sequence[Ed25519PrivateKey]) -> str:
 
 def trust(domain: Domain, at: datetime | None) -> Trusted:
     """Raises SpecError unless the inventory is sound and, if `at` is given, valid then."""
-    if isinstance(domain, Trusted):
-        return domain
-    lead = f"the inventory of `{domain.authority}` is refused: "
-    with blaming(domain, "keys"):
-        named_at = domain.diagnostic("keys", "", "").span
-        keys = tuple(read_public(path, named_at).public_bytes_raw() for path in domain.keys or ())
-    with blaming(domain, "inventory", lead):
-        found = _verified(*_text(domain), keys, domain.authority)
+    with blaming(domain, "inventory", f"the inventory of `{domain.authority}` is refused: "):
+        found = domain.verified if isinstance(domain, Trusted) else _read(domain)
         _check_version(found.statement, domain.min_version or 0)
         if at is not None:
             _check_dates(found.statement, at)
     return Trusted(**{each.name: getattr(domain, each.name) for each in fields(Domain)}, verified=found)
+
+
+def _read(domain: Domain) -> Verified:
+    with blaming(domain, "keys"):
+        named_at = domain.diagnostic("keys", "", "").span
+        keys = tuple(read_public(path, named_at).public_bytes_raw() for path in domain.keys or ())
+    return _verified(*_text(domain), keys, domain.authority)
 
 
 def _text(domain: Domain) -> tuple[str, str]:

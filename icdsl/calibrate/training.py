@@ -1,26 +1,23 @@
 """From tables of measured training runs to a device and a software stack that predict them, as .icn text."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
-from icdsl.base.diagnostics import Diagnostic, SpecError, raise_errors
-from icdsl.calibrate.training_fit import Case, Constant, Values, fit, starting_values, tuned
+from icdsl.base.diagnostics import raise_errors
+from icdsl.calibrate.servers import ASSUMED, dgx_cluster
+from icdsl.calibrate.training_fit import FOLDS, Case, Ranges, Values, fit, measured_name, moved, starting_values, tuned
 from icdsl.calibrate.training_runs import Rerun, mistakes
-from icdsl.graphs.imported import node_with
 from icdsl.lang import catalogue
-from icdsl.lang.printing import comment, declarations, identifier
+from icdsl.lang.printing import comment, declarations
 from icdsl.questions.segment.networks import Networks
 from icdsl.readers.runs import MeasuredRun, read_runs
-from icdsl.spec import Cluster, Device, Fabric, Nodes, Segment, Software, Transport
-from icdsl.spec.document import kind_of
+from icdsl.spec import Cluster, Device, Segment, Software
 from icdsl.spec.schema import Block
-
-Ranges = Mapping[str, tuple[float, float]]
 
 #: The constants that are fitted, each with the range in which it is physical.
 DEVICE_TIME: Ranges = {"matmul_efficiency": (0.2, 1), "memory_efficiency": (0.4, 1)}
@@ -33,10 +30,6 @@ SOFTWARE_TIME: Ranges = {
     "data_overlap": (0, 1),
 }
 SOFTWARE_MEMORY: Ranges = {"activation_factor": (1, 3), "logit_copies": (1, 10), "workspace": (0, 16 * 2**30)}
-
-FOLDS = 10
-#: A constant that moves by less than this part of its range stays as it was.
-UNMOVED = 0.002
 
 
 def calibrate_training(paths: Iterable[Path], cluster: Cluster | None = None, software: Software | None = None) -> str:
@@ -61,22 +54,10 @@ def calibrate_training(paths: Iterable[Path], cluster: Cluster | None = None, so
 
     assumed = [] if software else [f"No software was named: the fit starts from {stack.name}."]
     if not cluster:
-        assumed.append("No cluster was named: the runs are taken to be on DGX nodes and rail-optimized InfiniBand.")
+        assumed.append(ASSUMED)
     owners: list[Device | Software] = [*(tuned(device, values) for device in devices), tuned(stack, values)]
-    blocks: dict[str, Block] = {_measured_name(owner): owner for owner in owners}
+    blocks: dict[str, Block] = {measured_name(owner): owner for owner in owners}
     return errors + "".join(map(comment, assumed)) + "\n" + declarations(blocks)
-
-
-def dgx_cluster(run: MeasuredRun) -> Cluster:
-    """Enough DGX nodes of the run's GPU, on rail-optimized InfiniBand."""
-    if node := node_with((run.device or "").replace("_", " ")):
-        nodes = Nodes(name="dgx", type=node, count=-(-run.devices // node.device_count))
-        transport = catalogue("infiniband")
-        assert isinstance(transport, Transport)
-        return Cluster(nodes=(nodes,), fabric=Fabric(shape="rail_optimized"), transport=transport)
-    message = f"the catalogue has no node for `{run.device}`" if run.device else "this run names no `gpu`"
-    remedy = "write H100, H200, B200, A100-80GB or A100-40GB, or describe your cluster and name it with `--spec`"
-    raise SpecError(Diagnostic("bad-table", message, run.span, remedy))
 
 
 def _reruns(runs: Sequence[MeasuredRun], cluster: Cluster | None, software: Software) -> list[Rerun]:
@@ -95,8 +76,7 @@ def _fitted(what: str, measured: Sequence[tuple[Case, MeasuredRun]], start: Valu
     # Runs of one model err alike, so together they count as one.
     weights = np.array([1 / models[run.job.model] for _, run in measured])
     last_round = fit(cases, start, weights)
-    solved = last_round.solved(weights).items()
-    values = {constant: float(f"{value:.3g}") for constant, value in solved if _moved(constant, start[constant], value)}
+    values = moved(start, last_round.solved(weights))
     before, after = (np.mean([abs(case.error(constants)) for case in cases]) for constants in ({}, values))
     text = f"{what}, {len(cases):,} run{'s' * (len(cases) > 1)}: mean error {before:.1%} before, {after:.1%} after"
 
@@ -106,11 +86,3 @@ def _fitted(what: str, measured: Sequence[tuple[Case, MeasuredRun]], start: Valu
         return values, comment(f"{text}. With one run, none could be left out to test the fit.")
     unseen = np.abs(last_round.held_out(folds, weights)).mean()
     return values, comment(f"{text}, and {unseen:.1%} on {'models' if by_model else 'runs'} left out of the fit.")
-
-
-def _measured_name(owner: Device | Software) -> str:
-    return identifier(f"measured_{(owner.name or kind_of(owner)).rpartition('.')[2]}")
-
-
-def _moved(constant: Constant, start: float, value: float) -> bool:
-    return abs(value - start) >= UNMOVED * (constant.high - constant.low)

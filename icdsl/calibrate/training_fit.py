@@ -7,15 +7,19 @@ where it was, and reweighting makes the loss nearly the mean absolute error, so 
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from operator import attrgetter
+from typing import Any, TypeVar
 
 import numpy as np
 from scipy.optimize import lsq_linear
 
 from icdsl.cost.split import Floats
+from icdsl.lang.printing import identifier
 from icdsl.spec import Device, Software
+from icdsl.spec.document import kind_of
 
 Owner = TypeVar("Owner", Device, Software)
+Ranges = Mapping[str, tuple[float, float]]
 
 ROUNDS, REWEIGHTINGS = 3, 8
 #: Moving a constant across its whole range costs as much as this relative error on one run.
@@ -24,11 +28,18 @@ PULL = 0.15
 NOISE = 0.02
 #: The step of a numerical derivative, as a part of the constant's range.
 NUDGE = 0.01
+#: A constant that moves by less than this part of its range stays as it was.
+UNMOVED = 0.002
+#: The most parts into which runs are dealt, to leave each out of the fit in turn.
+FOLDS = 10
 
 
 @dataclass(frozen=True)
 class Constant:
-    """A field of the device or the software that has the name `owner`, and the range in which it is physical."""
+    """A field of the device or the software that has the name `owner`, and the range in which it is physical.
+
+    A field of an engine's `serving` block is written "serving.NAME".
+    """
 
     owner: str | None
     field: str
@@ -47,9 +58,9 @@ class Constant:
 Values = Mapping[Constant, float]
 
 
-def starting_values(owner: Device | Software, ranges: Mapping[str, tuple[float, float]]) -> Values:
+def starting_values(owner: Device | Software, ranges: Ranges) -> Values:
     """The owner's present value of each field that it has. A range is widened to hold it."""
-    present = {field: value for field in ranges if (value := getattr(owner, field)) is not None}
+    present = {field: value for field in ranges if (value := attrgetter(field)(owner)) is not None}
     return {
         Constant(owner.name, field, min(ranges[field][0], value), max(ranges[field][1], value)): value
         for field, value in present.items()
@@ -57,8 +68,21 @@ def starting_values(owner: Device | Software, ranges: Mapping[str, tuple[float, 
 
 
 def tuned(owner: Owner, values: Values) -> Owner:
-    changes = {constant.field: value for constant, value in values.items() if constant.owner == owner.name}
-    return replace(owner, **changes)  # type: ignore[arg-type]
+    changes: dict[str, Any] = {each.field: value for each, value in values.items() if each.owner == owner.name}
+    inner = {field.partition(".")[2]: changes.pop(field) for field in list(changes) if "." in field}
+    if inner and isinstance(owner, Software) and owner.serving:
+        changes["serving"] = replace(owner.serving, **inner)
+    return replace(owner, **changes)
+
+
+def moved(start: Values, solved: Values) -> Values:
+    """The constants that the fit changed, to three figures."""
+    far = (each for each in solved if abs(solved[each] - start[each]) >= UNMOVED * (each.high - each.low))
+    return {constant: float(f"{solved[constant]:.3g}") for constant in far}
+
+
+def measured_name(owner: Device | Software) -> str:
+    return identifier(f"measured_{(owner.name or kind_of(owner)).rpartition('.')[2]}")
 
 
 @dataclass(frozen=True)

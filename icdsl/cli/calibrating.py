@@ -9,19 +9,28 @@ from icdsl.cli import console
 from icdsl.cli.naming import named, optional_spec
 from icdsl.cli.outputs import check_outputs, inputs_of
 from icdsl.questions.cluster import validate_network
-from icdsl.readers import nccl_tests
+from icdsl.readers import nccl_tests, serving_runs
 from icdsl.spec import Cluster, Node, Software, Spec, Transport
 
-_TABLES = (".csv", ".tsv")
+_TABLES, _RESULTS = (".csv", ".tsv"), (".json", ".jsonl")
+_LOGS, _TRAINING, _SERVING = "nccl-tests logs", "training runs", "serving runs"
+#: The flags that only some kinds of file take.
+_FLAGS = {
+    _LOGS: ("--node", "--transport"),
+    _TRAINING: ("--software",),
+    _SERVING: ("--software", "--given", "--configs"),
+}
 
 
 def arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("paths", type=Path, nargs="+", metavar="FILE", help="nccl-tests logs, or CSV of training runs")
+    parser.add_argument("paths", type=Path, nargs="+", metavar="FILE", help="nccl-tests logs, or measured runs")
     parser.add_argument("--spec", type=Path, metavar="FILE", help="an .icn file with the cluster that was measured")
     parser.add_argument("--on", metavar="NAME", help="that cluster, if the spec has several")
     parser.add_argument("--node", metavar="NAME", help="for logs, in place of a cluster: the hosts' type")
     parser.add_argument("--transport", metavar="NAME", help="for logs: where the fit starts, such as std.infiniband")
-    parser.add_argument("--software", metavar="NAME", help="for training runs: where the fit starts")
+    parser.add_argument("--software", metavar="NAME", help="for runs: where the fit starts")
+    parser.add_argument("--given", action="append", metavar="COLUMN=VALUE", help="for serving runs that do not say")
+    parser.add_argument("--configs", type=Path, metavar="DIR", help="for serving runs: where each `config` is")
     parser.add_argument("--out", type=Path, metavar="FILE", help="write the .icn here, not to standard output")
 
 
@@ -33,26 +42,38 @@ def calibrate(
     transport: str | None,
     software: str | None,
     out: Path | None,
+    given: list[str] | None = None,
+    configs: Path | None = None,
 ) -> None:
     texts = {path: read_text(path) for path in paths}
-    tables = [path for path, text in texts.items() if _is_table(path, text)]
-    if 0 < len(tables) < len(texts):
-        message = f"`{tables[0]}` is not an nccl-tests log, and other files are"
-        remedy = "calibrate the transport first, and then training runs on a cluster that has it"
-        raise SpecError(Diagnostic("bad-usage", message, Span(str(tables[0])), remedy))
-    idle = {"--node": node, "--transport": transport} if tables else {"--software": software}
-    if flag := next((flag for flag, value in idle.items() if value), None):
-        message = f"`{flag}` has no meaning for {'training runs' if tables else 'nccl-tests logs'}"
-        raise SpecError(Diagnostic("bad-usage", message, help="leave it out"))
+    kinds = {_kind(path, text): path for path, text in texts.items()}
+    if len(kinds) > 1:
+        (kind, path), (other, _) = sorted(kinds.items(), reverse=True)[:2]
+        message = f"`{path}` holds {kind}, and other files hold {other}"
+        remedy = "calibrate one kind at a time: the transport first, and then runs on a cluster that has it"
+        raise SpecError(Diagnostic("bad-usage", message, Span(str(path)), remedy))
+    (kind,) = kinds
+    flags = {"--node": node, "--transport": transport, "--software": software, "--given": given, "--configs": configs}
+    if flag := next((flag for flag, value in flags.items() if value and flag not in _FLAGS[kind]), None):
+        raise SpecError(Diagnostic("bad-usage", f"`{flag}` has no meaning for {kind}", help="leave it out"))
     if node and on:
         raise SpecError(Diagnostic("bad-usage", "`--node` stands in for a cluster, and `--on` names one"))
     declared = optional_spec(spec)
     check_outputs([out], [*paths, *(inputs_of(declared) if declared else ())])
-    cluster = None if node else _cluster(declared, on, needed=not (transport or software))
-    if tables:
+    cluster = None if node else _cluster(declared, on, needed=not (transport or software or kind == _SERVING))
+    if kind == _SERVING:
+        from icdsl.calibrate.serving import calibrate_serving
+
+        read = [serving_runs.read_serving_runs(path, _columns(given or []), configs) for path in texts]
+        console.show([warning for _, warnings in read for warning in warnings])
+        runs = [run for found, _ in read for run in found]
+        check_outputs([out], [run.config for run in runs if run.config])
+        models = declared.declarations if declared else {}
+        text = calibrate_serving(runs, cluster, named(Software, software, declared), models)
+    elif kind == _TRAINING:
         from icdsl.calibrate.training import calibrate_training
 
-        text = calibrate_training(tables, cluster, named(Software, software, declared))
+        text = calibrate_training(texts, cluster, named(Software, software, declared))
     else:
         from icdsl.calibrate.nccl import calibrate_nccl
 
@@ -70,9 +91,19 @@ def calibrate(
         console.out(text)
 
 
-def _is_table(path: Path, text: str) -> bool:
-    """A file that is neither is given to the reader that its name suggests, which says what it lacks."""
-    return not nccl_tests.SIGNATURE.search(text) and (path.suffix.lower() in _TABLES or "global_batch" in text)
+def _kind(path: Path, text: str) -> str:
+    """A file that is none of them is given to the reader that its name suggests, which says what it lacks."""
+    if nccl_tests.SIGNATURE.search(text):
+        return _LOGS
+    if serving_runs.holds_serving_runs(text) or path.suffix.lower() in _RESULTS:
+        return _SERVING
+    return _TRAINING if path.suffix.lower() in _TABLES or "global_batch" in text else _LOGS
+
+
+def _columns(given: list[str]) -> dict[str, str]:
+    if bare := next((each for each in given if "=" not in each), None):
+        raise SpecError(Diagnostic("bad-usage", f"`--given {bare}` has no value", help="write it as in `--given tp=4`"))
+    return {name.strip(): value.strip() for name, _, value in (each.partition("=") for each in given)}
 
 
 def _cluster(spec: Spec | None, name: str | None, *, needed: bool) -> Cluster | None:

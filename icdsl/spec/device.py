@@ -33,7 +33,7 @@ class Device(Block):
     )
     memory_efficiency: float | None = setting("Share of `memory_bandwidth` that kernels reach.", SHARE, maximum=1)
     read_efficiency: float | None = setting(
-        "Share of it that serving reaches as it reads weights and cache; by default the same.", SHARE, maximum=1
+        "Share of it that serving reaches as it reads weights; by default the same.", SHARE, maximum=1
     )
     kernel_slowness: float = setting("In serving, the fixed time of its kernels over an H100's.", default=1)
     multiprocessors: int | None = setting("Tiles of a matrix product that it computes at once.")

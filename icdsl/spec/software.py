@@ -47,6 +47,9 @@ class Serving(Block):
     reduce_latency: float | None = setting(
         "Fixed time of its own all-reduce among up to 8 devices of a scale-up domain, if it has one.", TIME, minimum=0
     )
+    cache_efficiency: float | None = setting(
+        "Share of `memory_bandwidth` at which it reads the cache; by default that for weights.", SHARE, maximum=1
+    )
     expert_efficiency: float = _share("The rate of experts' grouped products over that of a dense one.", 1.0)
     expert_diversity: float = _share("Part of a batch's tokens that choose experts independently of the others.", 1.0)
     burst_tokens: float = setting("Under load, tokens of prompts that a new request finds ahead.", default=0, minimum=0)

@@ -108,7 +108,7 @@ class Replica:
         groups = prompts / together
         # Batches keep their order round a pipeline, so all are held up if any one has a prompt.
         held_up = 1 - (1 - np.minimum(groups / in_flight, 1)) ** in_flight
-        return np.maximum(groups * self._chunks * added.max(0), held_up * self._latency(added))
+        return np.asarray(np.maximum(groups * self._chunks * added.max(0), held_up * self._latency(added)))
 
     @cached_property
     def _alone(self) -> float:

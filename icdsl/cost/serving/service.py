@@ -73,11 +73,16 @@ class Service:
             self.software, share * wide, narrow, peak.fp32 or share * wide, bandwidth, device.multiprocessors
         )
 
-    @cached_property
-    def read_bandwidth(self) -> float:
-        """Of the long reads of weights and cache."""
-        share, peak = self.device.read_efficiency, self.device.memory_bandwidth
-        return share * peak if share and peak else self.kernels.bandwidth
+    @property
+    def read_efficiency(self) -> float:
+        assert self.device.memory_bandwidth
+        return self.device.read_efficiency or self.kernels.bandwidth / self.device.memory_bandwidth
+
+    def read_bandwidth(self, of: str) -> float:
+        """For "weights", which many short kernels read, or the "cache", which one long kernel reads in each layer."""
+        assert self.device.memory_bandwidth
+        share = self.engine.cache_efficiency if of == "cache" else None
+        return (share or self.read_efficiency) * self.device.memory_bandwidth
 
     @property
     def assumptions(self) -> tuple[str, ...]:

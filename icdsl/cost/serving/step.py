@@ -6,6 +6,7 @@ activations, its fixed time and the collectives come on top. Arrays have an elem
 
 import math
 from collections.abc import Iterator
+from statistics import NormalDist
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -68,9 +69,9 @@ def experts_read(experts: Experts, groups: int, tokens: Floats, imbalance: float
     """
     held = experts.count / groups
     touched = 1 - (1 - min(1, imbalance * experts.top_k / experts.count)) ** tokens
-    # The largest of n like counts lies about sqrt(2 ln n) deviations above their mean.
-    spread = np.sqrt(2 * math.log(groups) * held * touched * (1 - touched))
-    return np.minimum(held * touched + spread, held)
+    # Blom's estimate of how many deviations the largest of so many like counts lies above their mean.
+    deviations = NormalDist().inv_cdf((groups - 0.375) / (groups + 0.25))
+    return np.minimum(held * touched + deviations * np.sqrt(held * touched * (1 - touched)), held)
 
 
 class _Batch:
@@ -129,7 +130,7 @@ class _Batch:
         yield "arithmetic", self.prefills * _pairs(scores, prompt) / prompt * width * pair
 
     def _kernel(self, cause: str, read: Floats | float, computing: Floats) -> Terms:
-        reading = read / self.service.read_bandwidth
+        reading = read / self.service.read_bandwidth(cause)
         yield cause, reading
         yield "arithmetic", np.sqrt(reading**2 + computing**2) - reading
 

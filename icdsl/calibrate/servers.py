@@ -1,0 +1,24 @@
+"""The cluster that a measured run is taken to be on, if none is named."""
+
+from icdsl.base.diagnostics import Diagnostic, SpecError
+from icdsl.graphs.imported import node_with
+from icdsl.lang import catalogue
+from icdsl.readers.runs import MeasuredRun
+from icdsl.readers.serving_runs import ServingRun
+from icdsl.spec import Cluster, Fabric, Nodes, Transport
+
+ASSUMED = "No cluster was named: the runs are taken to be on DGX nodes and rail-optimized InfiniBand."
+
+
+def dgx_cluster(run: MeasuredRun | ServingRun) -> Cluster:
+    """Enough DGX nodes of the run's GPU, on rail-optimized InfiniBand."""
+    name = (run.device or "").replace("_", " ")
+    # Serving tables often say no more than "A100", of which DGX nodes have the larger.
+    if node := node_with("A100 80GB" if isinstance(run, ServingRun) and name.upper() == "A100" else name):
+        nodes = Nodes(name="dgx", type=node, count=-(-run.devices // node.device_count))
+        transport = catalogue("infiniband")
+        assert isinstance(transport, Transport)
+        return Cluster(nodes=(nodes,), fabric=Fabric(shape="rail_optimized"), transport=transport)
+    message = f"the catalogue has no node for `{run.device}`" if run.device else "this run names no `gpu`"
+    remedy = "write H100, H200, B200, A100-80GB or A100-40GB, or describe your cluster and name it with `--spec`"
+    raise SpecError(Diagnostic("bad-table", message, run.span, remedy))

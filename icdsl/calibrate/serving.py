@@ -1,0 +1,120 @@
+"""From measured serving runs to devices and engines that predict them, as .icn text."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from icdsl.base.diagnostics import Diagnostic, SpecError
+from icdsl.calibrate.servers import ASSUMED
+from icdsl.calibrate.serving_runs import WEIGHTS, Figure, figures_of, weights_of
+from icdsl.calibrate.training_fit import FOLDS, Constant, Ranges, fit, measured_name, moved, starting_values, tuned
+from icdsl.cost.split import Floats
+from icdsl.lang.printing import comment, declarations
+from icdsl.readers.serving_runs import ServingRun
+from icdsl.spec import Cluster, Device, Software
+from icdsl.spec.schema import Block
+
+#: The constants that are fitted, each with the range in which it is physical.
+DEVICE: Ranges = {"read_efficiency": (0.5, 1)}
+ENGINE: Ranges = {
+    "matmul_efficiency": (0.4, 1),
+    "attention_efficiency": (0.35, 1),
+    "kernel_overhead": (0.5e-6, 10e-6),
+    "serving.step_overhead": (0, 4e-3),
+    "serving.token_overhead": (0, 40e-6),
+    "serving.request_overhead": (0, 20e-3),
+    "serving.launch_time": (0, 100e-6),
+    "serving.delivery_time": (0, 150e-6),
+    "serving.reduce_latency": (2e-6, 25e-6),
+    "serving.cache_efficiency": (0.4, 1),
+    "serving.expert_efficiency": (0.3, 1),
+    "serving.expert_diversity": (0.2, 1),
+    "serving.burst_tokens": (0, 30_000),
+    "serving.burst_share": (0, 0.5),
+}
+
+
+def calibrate_serving(
+    runs: Sequence[ServingRun],
+    cluster: Cluster | None = None,
+    software: Software | None = None,
+    declared: Mapping[str, Block] | None = None,
+) -> str:
+    """The fitted declarations, under comments that give the errors. Raises `SpecError` with each mistake in a run.
+
+    Each run is taken to be on the first devices of `cluster`, or else on DGX nodes of its `gpu`.
+    """
+    _one_each(runs, "engine", "`--software`", bool(software))
+    _one_each(runs, "device", "the spec's cluster", bool(cluster))
+    figures = figures_of(runs, cluster, software, declared)
+    services = [figure.sweep.service for figure in figures]
+    devices, engines = (
+        dict.fromkeys(each.device for each in services),
+        dict.fromkeys(each.software for each in services),
+    )
+    start: dict[Constant, float] = {}
+    for each in services:
+        start |= starting_values(replace(each.device, read_efficiency=each.read_efficiency), DEVICE)
+    for engine in engines:
+        start |= starting_values(engine, ENGINE)
+
+    cases, weights = [figure.case for figure in figures], weights_of(figures)
+    last_round = fit(cases, start, weights)
+    values = moved(start, last_round.solved(weights))
+    before, after = (np.array([case.error(constants) for case in cases]) for constants in ({}, values))
+    what, folds = _folds(figures)
+    unseen = last_round.held_out(folds, weights) if len(set(folds)) > 1 else None
+
+    notes = [*_errors(figures, before, after, unseen, what), *_assumptions(figures, cluster, software)]
+    owners: list[Device | Software] = [*(tuned(each, values) for each in devices), *(tuned(e, values) for e in engines)]
+    blocks: dict[str, Block] = {measured_name(owner): owner for owner in owners}
+    return "".join(map(comment, notes)) + "\n" + declarations(blocks)
+
+
+def _one_each(runs: Sequence[ServingRun], field: str, what: str, overruled: bool) -> None:
+    """One set of constants cannot stand for runs that name several."""
+    named = {getattr(run, field).casefold(): run for run in runs if getattr(run, field)}
+    if overruled and len(named) > 1:
+        first, second = list(named.values())[:2]
+        message = f"{what} is one {field}, and the runs name `{getattr(first, field)}` and `{getattr(second, field)}`"
+        raise SpecError(Diagnostic("bad-usage", message, second.span, "calibrate each on its own"))
+
+
+def _folds(figures: Sequence[Figure]) -> tuple[str, list[int]]:
+    """What is left out in turn, the largest unit of which there are several, and each figure's part."""
+    units: dict[str, list[object]] = {
+        "models": [each.sweep.service.model for each in figures],
+        "splits": [each.sweep.layout for each in figures],
+        "runs": [(each.sweep, each.index) for each in figures],
+    }
+    what = next((name for name, keys in units.items() if len(set(keys)) > 1), "runs")
+    numbers = {key: number for number, key in enumerate(dict.fromkeys(units[what]))}
+    return what, [numbers[key] % FOLDS for key in units[what]]
+
+
+def _errors(
+    figures: Sequence[Figure], before: Floats, after: Floats, unseen: Floats | None, what: str
+) -> Iterator[str]:
+    for kind in WEIGHTS:
+        if rows := [index for index, figure in enumerate(figures) if figure.kind == kind]:
+            old, new = mean_error(before[rows]), mean_error(after[rows])
+            text = f"{kind}, {len(rows):,} run{'s' * (len(rows) > 1)}: mean error {old:.1%} before, {new:.1%} after"
+            yield f"{text}." if unseen is None else f"{text}, and {mean_error(unseen[rows]):.1%} on {what} left out."
+    if unseen is None:
+        yield "With one run, none could be left out to test the fit."
+
+
+def mean_error(logarithms: Floats) -> float:
+    return float(np.abs(np.expm1(logarithms)).mean())
+
+
+def _assumptions(figures: Sequence[Figure], cluster: Cluster | None, software: Software | None) -> Iterator[str]:
+    if not software and not all(figure.run.engine for figure in figures):
+        yield "A run that names no engine is taken to be vLLM's."
+    if not cluster:
+        yield ASSUMED
+        if any(figure.run.device.upper() == "A100" for figure in figures):
+            yield "An A100 is taken to have 80 GB."
+    for assumption in dict.fromkeys(each for figure in figures for each in figure.sweep.service.assumptions):
+        yield f"{assumption}."

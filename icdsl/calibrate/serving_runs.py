@@ -1,0 +1,178 @@
+"""Measured serving runs as the cost model sees them, so that they can be priced again under other constants."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NoReturn
+
+import numpy as np
+
+from icdsl.base.diagnostics import Diagnostic, SpecError, raise_errors, suggest
+from icdsl.calibrate.servers import dgx_cluster
+from icdsl.calibrate.training_fit import Case, Values, tuned
+from icdsl.collectives import Network
+from icdsl.cost.serving.links import Links, links_of
+from icdsl.cost.serving.replica import Load, Replica
+from icdsl.cost.serving.service import WIDTHS, Layout, Service, objection, validate_device, validate_engine
+from icdsl.cost.split import Floats
+from icdsl.lang import catalogue, catalogue_names
+from icdsl.readers.serving_runs import ServingRun
+from icdsl.readers.transformer import read_model
+from icdsl.spec import Cluster, Device, Model, Software
+from icdsl.spec.schema import Block, Origin
+
+#: By a pattern for its name, an engine of the catalogue. NVIDIA's NIM runs TensorRT-LLM.
+ENGINES = {r"vllm": "vllm", r"sglang": "sglang", r"trt|tensorrt|\bnim\b": "trtllm"}
+TOKEN, RATE, UNLOADED, LOADED = "Time per token", "Throughput", "First token, unloaded", "First token, under load"
+#: What each figure weighs in a fit. Throughput mostly repeats the time per token, and a wait under load is erratic.
+WEIGHTS = {TOKEN: 1.0, RATE: 0.3, UNLOADED: 0.7, LOADED: 0.15}
+
+
+class Sweep:
+    """The runs of one replica that differ only in concurrency, which are priced together."""
+
+    def __init__(self, service: Service, layout: Layout, links: Links) -> None:
+        self.service, self.layout, self.links = service, layout, links
+        self.runs: list[ServingRun] = []
+        self._last: tuple[Values, Load] | None = None
+
+    def load(self, values: Values) -> Load:
+        if self._last is None or self._last[0] is not values:
+            device, software = tuned(self.service.device, values), tuned(self.service.software, values)
+            replica = Replica(replace(self.service, device=device, software=software), self.layout, self.links)
+            self._last = values, replica.load([run.concurrency for run in self.runs])
+        return self._last[1]
+
+
+@dataclass(frozen=True)
+class Figure:
+    """One measured metric of one run."""
+
+    sweep: Sweep
+    index: int
+    metric: str
+
+    @property
+    def run(self) -> ServingRun:
+        return self.sweep.runs[self.index]
+
+    @property
+    def kind(self) -> str:
+        first = UNLOADED if self.run.concurrency == 1 else LOADED
+        return {"token_time": TOKEN, "tokens_per_second": RATE}.get(self.metric, first)
+
+    @property
+    def case(self) -> Case:
+        """Its error is the logarithm of our figure over the measured one, so that a long wait does not lead the fit."""
+        return Case((self.sweep.service.device.name, self.sweep.service.software.name), self._error)
+
+    def _error(self, values: Values) -> float:
+        return math.log(getattr(self.sweep.load(values), self.metric)[self.index] / self.run.measured[self.metric])
+
+
+def figures_of(
+    runs: Sequence[ServingRun],
+    cluster: Cluster | None = None,
+    software: Software | None = None,
+    declared: Mapping[str, Block] | None = None,
+) -> list[Figure]:
+    """Raises `SpecError` with what keeps each run from being priced. `declared` has the models that runs may name."""
+    network_of, read = cache(Network), cache(read_model)
+    sweeps: dict[tuple[object, ...], Sweep] = {}
+    errors: list[Diagnostic] = []
+    for run in runs:
+        try:
+            on, layout = cluster or dgx_cluster(run), Layout(run.tensor, run.pipeline, run.expert)
+            given = {
+                "model": read(_model(run, declared or {})),
+                "device": _device(run, on),
+                "software": software or engine_of(run),
+                "precision": run.precision,
+                "cache_precision": run.cache_precision or _usual_cache(run.precision),
+                "prompt": run.prompt,
+                "output": run.output,
+            }
+            if (key := (layout, *given.values())) not in sweeps:
+                service = Service(**given)  # type: ignore[arg-type]
+                _check(run, service, layout)
+                sweeps[key] = Sweep(service, layout, links_of(network_of(on), np.arange(run.devices), layout))
+            sweeps[key].runs.append(run)
+        except SpecError as error:
+            errors += error.diagnostics
+    raise_errors(_each_once(errors))
+    return [
+        Figure(sweep, index, metric)
+        for sweep in sweeps.values()
+        for index, run in enumerate(sweep.runs)
+        for metric in run.measured
+    ]
+
+
+def weights_of(figures: Sequence[Figure]) -> Floats:
+    """Runs of one build of an engine and a model err alike, so together they count as one."""
+    builds = [(each.run.engine, each.sweep.service.model, each.run.precision, each.kind) for each in figures]
+    counts = Counter(builds)
+    weights = np.array([1 / counts[build] for build in builds])
+    return np.asarray(weights / weights.mean() * [WEIGHTS[each.kind] for each in figures])
+
+
+def engine_of(run: ServingRun) -> Software:
+    name = next((name for pattern, name in ENGINES.items() if re.search(pattern, run.engine.lower() or "vllm")), None)
+    if name is None:
+        _refuse(run, f"the catalogue has no engine like `{run.engine[:40]}`", "name the nearest with `--software`")
+    software = catalogue(name)
+    assert isinstance(software, Software)
+    return software
+
+
+def _model(run: ServingRun, declared: Mapping[str, Block]) -> Model:
+    if run.config:
+        return Model(config=run.config, origin=Origin(run.span, {"config": run.span}))
+    name = run.model.removeprefix("std.")
+    named = declared.get(run.model) or (catalogue(name) if name in catalogue_names() else None)
+    if not isinstance(named, Model):
+        message = f"`{run.model[:80]}` is no model of the catalogue or the spec" if name else "this run names no model"
+        _refuse(run, message, "write one such as std.llama3_70b, or add a `config`, as in `--given config=config.json`")
+    return named
+
+
+def _device(run: ServingRun, cluster: Cluster) -> Device:
+    if run.devices > cluster.device_count:
+        _refuse(run, f"this run has {run.devices:,} GPUs, and the cluster only {cluster.device_count:,}")
+    devices = {group.type.device for group in cluster.nodes if group.type.device_count and group.type.device}
+    if len(devices) > 1:
+        _refuse(run, "runs are fitted on one type of device", "name a cluster that has only the measured nodes")
+    return devices.pop()
+
+
+def _usual_cache(precision: str) -> str:
+    return precision if precision in ("fp16", "fp8") else "bf16"
+
+
+def _check(run: ServingRun, service: Service, layout: Layout) -> None:
+    for precision in (service.precision, service.cache_precision):
+        if precision not in WIDTHS:
+            remedy = suggest(precision, WIDTHS) or f"write one of {', '.join(WIDTHS)}"
+            _refuse(run, f"`{precision[:40]}` is not a precision", remedy)
+    row = Block(origin=Origin(run.span, {}))
+    raise_errors([*validate_engine(row, service.software), *validate_device(row, service.device, service.precision)])
+    if refused := objection(service.model, layout):
+        _refuse(run, f"`{refused[0]} = {getattr(layout, refused[0])}` {refused[1]}")
+    if not Replica(service, layout, Links()).room:
+        message = f"the {service.precision} weights and one request's cache do not fit {run.devices} such GPUs"
+        _refuse(run, message, "check `precision` and `tp`, or name a `--software` with a larger `memory_share`")
+
+
+def _refuse(run: ServingRun, message: str, remedy: str | None = None) -> NoReturn:
+    raise SpecError(Diagnostic("bad-table", message, run.span, remedy))
+
+
+def _each_once(errors: Sequence[Diagnostic]) -> Iterator[Diagnostic]:
+    """A mistake that many rows share is given at the first."""
+    first: dict[str, Diagnostic] = {}
+    for error in errors:
+        first.setdefault(error.message, error)
+    return iter(first.values())

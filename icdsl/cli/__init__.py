@@ -39,6 +39,7 @@ COMMANDS = {
     "show": Command("showing", "show", "List the catalogue, or explain a declaration, kind, field or error code."),
     "fmt": Command("formatting", "fmt", "Put specs in the one style."),
     "lsp": Command("editing", "lsp", "Run the language server for an editor."),
+    "completion": Command("completing", "completion", "Print a script that makes Tab work in bash, zsh or fish."),
 }
 
 

@@ -1,7 +1,9 @@
 """The schema in words, for `icdsl show` and for an editor. The text reads both as it is and as Markdown."""
 
 import inspect
+import math
 from collections.abc import Iterator
+from itertools import takewhile
 
 from icdsl.base.units import NUMBER, noun, show
 from icdsl.lang import standard
@@ -43,7 +45,9 @@ def takes(field: Field) -> str:
         alone = describe(others, Rule("")) if others else ""
         return f"any number of `{field.name} NAME {{ ... }}`" + f", or {alone}" * bool(alone)
     bounds = (("from", rule.minimum), ("up to", rule.maximum))
-    limits = " ".join(f"{word} {show(bound, rule.dimension)}" for word, bound in bounds if bound is not None)
+    limits = " ".join(
+        f"{word} {show(bound, rule.dimension)}" for word, bound in bounds if bound is not None and math.isfinite(bound)
+    )
     return ", ".join(filter(None, (describe(field.options, rule), limits)))
 
 
@@ -75,6 +79,16 @@ def kind_declared(meaning: object) -> str:
     if not isinstance(meaning, Definition):
         return ""
     return meaning.statement.head.text if isinstance(meaning.statement, Braces) else "param"
+
+
+def provenance(name: str) -> str:
+    """The comment above a declaration of the catalogue, which says where its figures come from."""
+    definition = standard.find(name)
+    if not isinstance(definition, Definition):
+        return ""
+    span = definition.name.span
+    above = takewhile(lambda line: line.startswith("#"), reversed(span.text.split("\n")[: span.line - 1]))
+    return "".join(f"{line}\n" for line in [*reversed(list(above)), f"# Sources and remarks: {span.file}"])
 
 
 def catalogue_of(kind: str) -> list[str]:

@@ -2,16 +2,17 @@
 
 from contextlib import suppress
 from pathlib import Path
+from textwrap import shorten
 
-from icdsl.base.diagnostics import Span, SpecError
+from icdsl.base.diagnostics import Diagnostic, Span, SpecError
 from icdsl.base.units import NUMBER, measure, noun, show
 from icdsl.editor.cursor import Cursor
 from icdsl.editor.explaining import KEYWORDS, about_field, about_metric, blocks, summary
 from icdsl.lang import printing
 from icdsl.lang.arithmetic import FUNCTIONS
-from icdsl.lang.evaluation import Evaluator
+from icdsl.lang.evaluation import Evaluator, given_in
 from icdsl.lang.expressions import Abandoned, Scope, locate
-from icdsl.lang.modules import Definition, Module, resolve_path
+from icdsl.lang.modules import Definition, Module, Source, resolve_path
 from icdsl.lang.parser import unquote
 from icdsl.lang.syntax import Reference, String, Word
 from icdsl.lang.values import Failed, Flag, List, Object, Quantity, Text, Value
@@ -19,8 +20,8 @@ from icdsl.spec.document import KINDS
 from icdsl.spec.schema import fields_of, leaves
 from icdsl.spec.validation import word_for
 
-#: Lines of a declaration, and items of a list, that a hover shows.
-_LINES, _ITEMS = 40, 20
+#: Lines of a declaration, and characters of any other value, that a hover shows.
+_LINES, _CHARACTERS = 40, 400
 _NOWHERE = Span("")
 
 
@@ -69,14 +70,19 @@ def reference(words: tuple[str, ...]) -> Reference:
     return Reference(tuple(Word(word, _NOWHERE) for word in words), _NOWHERE)
 
 
-def value_of(words: tuple[str, ...], module: Module) -> Value:
-    """Evaluates only what these words need."""
-    meaning, evaluator = locate(reference(words), module)[0], Evaluator(module, {})
+def evaluated(words: tuple[str, ...], source: Source) -> tuple[Value, list[Diagnostic]]:
+    """The value of a reference, and what is wrong with it. Only what it needs is evaluated."""
+    module, evaluator = source.main, Evaluator(source.main, given_in(source))
+    value: Value = Failed()
     with suppress(Abandoned):
-        if isinstance(meaning, Definition):
+        if isinstance(meaning := locate(reference(words), module)[0], Definition):
             evaluator.value_of(meaning)
-            return Scope(evaluator.run, module, module.folder).evaluate(reference(words))
-    return Failed()
+        value = Scope(evaluator.run, module, module.folder).evaluate(reference(words))
+    return value, evaluator.run.diagnostics
+
+
+def value_of(words: tuple[str, ...], module: Module) -> Value:
+    return evaluated(words, Source((module,)))[0]
 
 
 def _named(cursor: Cursor) -> tuple[str, ...]:
@@ -106,13 +112,14 @@ def _about_name(words: tuple[str, ...], module: Module) -> str | None:
         lines = printing.outline(value.block).splitlines()
         code = "\n".join(lines if len(lines) <= _LINES else [*lines[: _LINES - 2], "  ...", "}"])
     else:
-        code = f"{'.'.join(words)} = {_written(value)}"
+        code = shorten(f"{'.'.join(words)} = {written(value)}", _CHARACTERS, placeholder=" ...")
     owner = value_of(words[:-1], module) if count < len(words) else None
     field = fields_of(type(owner.block)).get(words[-1]) if isinstance(owner, Object) else None
     return f"```icn\n{code}\n```" + (f"\n\n{field.rule.help}" if field else "")
 
 
-def _written(value: Value) -> str:
+def written(value: Value) -> str:
+    """As .icn."""
     match value:
         case Quantity():
             return printing.literal(float(value.amount), value.dimension)
@@ -121,7 +128,7 @@ def _written(value: Value) -> str:
         case Flag():
             return printing.literal(value.value)
         case List():
-            return f"[{', '.join([*map(_written, value.items[:_ITEMS]), *['...'] * (len(value.items) > _ITEMS)])}]"
+            return f"[{', '.join(map(written, value.items))}]"
         case Object():
             return value.written
     return "..."

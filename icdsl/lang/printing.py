@@ -48,21 +48,26 @@ def declarations(blocks: Mapping[str, Block], notes: Mapping[Block, str] | None 
     return "\n\n".join(paragraphs) + "\n"
 
 
-def resolved(name: str, block: Block) -> str:
-    """A declaration with no `extends`, param or arithmetic, after those that it names and that the catalogue lacks.
+def resolved(blocks: Mapping[str, Block]) -> str:
+    """Declarations with no `extends`, param or arithmetic, each after those that it names and the catalogue lacks.
 
-    >>> print(resolved("mine", catalogue("dgx_h200")), end="")  # doctest: +ELLIPSIS
+    >>> print(resolved({"mine": catalogue("dgx_h200")}), end="")  # doctest: +ELLIPSIS
     node mine {
       device = std.h200
       devices = 8
     ...
     """
-    named: dict[str, Block] = {}
-    for inner in _named_in(block):
-        wanted = identifier(inner.name or kind_of(inner))
-        free = (wanted if number == 1 else f"{wanted}_{number}" for number in count(1))
-        named[next(option for option in free if option != name and option not in named)] = inner
-    return declarations({**named, name: replace(block, name=name)})
+    wanted = {name: replace(block, name=name) for name, block in blocks.items()}
+    names = {block: name for name, block in wanted.items()}
+    taken, ordered = set(wanted), {}
+    for block in (inner for each in wanted.values() for inner in (*_named_in(each), each)):
+        if block not in names:
+            stem = identifier(block.name or kind_of(block))
+            options = (f"{stem}_{number}" if number > 1 else stem for number in count(1))
+            names[block] = next(option for option in options if option not in taken)
+            taken.add(names[block])
+        ordered[names[block]] = block
+    return declarations(ordered)
 
 
 def outline(block: Block) -> str:
@@ -123,6 +128,8 @@ def quantity(value: float, dimension: Dimension, choices: tuple[str, ...] = ()) 
     >>> quantity(5e10, units.BANDWIDTH), quantity(0.985, units.SHARE), quantity(4096.0, units.BYTES)
     ('400 Gb/s', '98.5 %', '4 KiB')
     """
+    if dimension == units.TIME and value and not value % 60:
+        choices = ("min",) if value % 3600 else ("h",)
     choices = choices or _UNITS.get(dimension) or (units.usual_unit(dimension),)
     fitting = [unit for unit in choices if measure(f"1 {unit}")[0] <= abs(value) * (1 + 1e-12)]
     spellings = [_spelling(value, unit) for unit in fitting or [choices[-1 if value else 0]]]

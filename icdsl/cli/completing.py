@@ -1,0 +1,63 @@
+"""`icdsl completion`. The script holds every word, so pressing Tab starts no Python."""
+
+from argparse import Action, ArgumentParser
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import shtab
+
+from icdsl import exports
+from icdsl.cli import COMMANDS, console
+from icdsl.editor import topics
+from icdsl.editor.explaining import catalogue_of
+from icdsl.editor.templates import QUESTIONS, examples
+
+
+def arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("shell", choices=("bash", "zsh", "fish"), help="the shell that will read the script")
+    parser.epilog = 'For bash, add this to ~/.bashrc: eval "$(icdsl completion bash)"'
+
+
+def completion(shell: str) -> None:
+    root = ArgumentParser("icdsl")
+    root.add_argument("--version", action="version", version="")
+    commands = root.add_subparsers()
+    for name, command in COMMANDS.items():
+        module = import_module(f"icdsl.cli.{command.module}")
+        parser = commands.add_parser(name, help=command.help)
+        if hasattr(module, "ACTIONS"):
+            actions = parser.add_subparsers()
+            for action, (text, add_arguments, _) in module.ACTIONS.items():
+                add_arguments(inner := actions.add_parser(action, help=text))
+                _describe(name, inner)
+        else:
+            module.arguments(parser)
+            _describe(name, parser)
+    console.out(shtab.complete(root, shell))
+
+
+def _describe(command: str, parser: ArgumentParser) -> None:
+    """Tells shtab which arguments are files, and the words of those that the commands check for themselves."""
+    action: Action | Any
+    for action in parser._actions:
+        action.choices = _words(command, action.dest) or action.choices
+        if action.metavar == "SPEC" or (command, action.dest) == ("show", "name"):
+            action.complete = shtab.glob("*.icn")
+        elif action.type is Path or action.metavar in ("FILE", "MODEL"):
+            action.complete = shtab.FILE
+
+
+def _words(command: str, argument: str) -> list[str]:
+    match command, argument:
+        case "init", "question":
+            return list(QUESTIONS)
+        case "init", "model":
+            return [name.removeprefix("std.") for name in catalogue_of("model")]
+        case "init", "example":
+            return list(examples())
+        case "show", "name":
+            return ["schema", *topics.names()]
+        case "export", "to":
+            return list(exports.FORMATS)
+    return []

@@ -1,0 +1,92 @@
+"""`icdsl init`."""
+
+import os
+import shlex
+from argparse import ArgumentParser
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from icdsl import lang
+from icdsl.base.diagnostics import Diagnostic, Span, SpecError, raise_errors, suggest
+from icdsl.base.files import check_writable, read_bytes, replacing
+from icdsl.base.render import printable
+from icdsl.cli import console
+from icdsl.cli.naming import named
+from icdsl.cli.outputs import inputs_of
+from icdsl.editor.templates import EXAMPLES, QUESTIONS, examples, starter
+from icdsl.readers.transformer import validate_model
+from icdsl.spec import Model
+
+
+def arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("question", nargs="?", metavar="QUESTION", help=f"{', '.join(QUESTIONS)}; by default segment")
+    add("--model", metavar="MODEL", help="a model of the catalogue, or a Hugging Face config.json or its folder")
+    add("--example", metavar="NAME", help="copy a shipped example with its data files; `icdsl show` lists them")
+    add("--out", type=Path, metavar="FILE", help="the new spec, or a folder for it; by default QUESTION.icn")
+
+
+def init(question: str | None, model: str | None, example: str | None, out: Path | None) -> None:
+    """Writes all of its files, or none if any of them exists."""
+    if question and question.endswith(".icn") and out is None:
+        question, out = None, Path(question)
+    if example is None:
+        question = _one_of("question", question or "segment", QUESTIONS)
+        texts = starter(question, _model(model or QUESTIONS[question]), _target(out, question))
+        files = {path: text.encode() for path, text in texts.items()}
+    elif question or model:
+        raise SpecError(Diagnostic("bad-usage", "`--example` takes no question and no `--model`", help="leave one out"))
+    else:
+        source = EXAMPLES / f"{_one_of('example', example.removesuffix('.icn'), examples())}.icn"
+        files = _copies(source, _target(out, source.stem))
+    _create(files)
+    spec = shlex.quote(str(next(iter(files))))
+    console.say(printable(f"wrote {', '.join(map(str, files))}; next, run `icdsl plan {spec}`"))
+
+
+def _one_of(noun: str, name: str, known: Collection[str]) -> str:
+    if name not in known:
+        remedy = suggest(name, known) or f"the {noun}s are {', '.join(known)}"
+        if noun == "question" and name in examples():
+            remedy = f"to copy that example, write `--example {name}`"
+        raise SpecError(Diagnostic("bad-usage", f"there is no {noun} `{name}`", help=remedy))
+    return name
+
+
+def _target(out: Path | None, stem: str) -> Path:
+    if str(out) == "-":
+        raise SpecError(Diagnostic("bad-usage", "`-` is not a file", help="name the spec to write"))
+    return (out or Path()) / f"{stem}.icn" if out is None or os.path.isdir(out) else out  # noqa: PTH112
+
+
+def _model(name: str) -> Model:
+    path = Path(name)
+    is_path = os.path.lexists(path) or path.suffix == ".json" or len(path.parts) > 1
+    if name.removeprefix("std.") in lang.catalogue_names() or not is_path:
+        model = named(Model, name, None)
+        assert model
+        return model
+    if not os.path.lexists(path) and len(path.parts) == 2 and path.suffix != ".json":
+        remedy = "icdsl downloads nothing; save the model's config.json, and name that"
+        raise SpecError(Diagnostic("missing-file", f"`{name}` does not exist", help=remedy))
+    model = Model(config=path / "config.json" if os.path.isdir(path) else path)  # noqa: PTH112
+    console.show(raise_errors(validate_model(model)))
+    return model
+
+
+def _copies(source: Path, target: Path) -> dict[Path, bytes]:
+    """The example first. What it imports and reads keeps its place relative to it."""
+    others = sorted({path.resolve() for path in inputs_of(lang.load(source))} - {source.resolve()})
+    places = {source: target} | {path: target.parent / path.relative_to(source.parent.resolve()) for path in others}
+    return {place: read_bytes(path) for path, place in places.items()}
+
+
+def _create(files: Mapping[Path, bytes]) -> None:
+    for path in files:
+        if os.path.lexists(path):
+            message, remedy = f"`{path}` exists, and `init` replaces nothing", "name another place with `--out`"
+            raise SpecError(Diagnostic("output-clash", message, Span(str(path)), remedy))
+        check_writable(path)
+    for path, data in files.items():
+        with replacing(path) as draft:
+            draft.write_bytes(data)

@@ -160,7 +160,7 @@ def _print(result: str | Mapping[str, Any]) -> None:
     console.out(result if isinstance(result, str) else console.as_json({"format": FORMAT, **result}))
 
 
-_ACTIONS: Mapping[str, tuple[str, Any, Any]] = {
+ACTIONS: Mapping[str, tuple[str, Any, Any]] = {
     "keygen": ("Write a new pair of Ed25519 keys.", _keygen_arguments, _keygen),
     "sign": ("Sign a cluster's inventory for a domain.", _sign_arguments, _sign),
     "resolve": ("Print the verified resource that an identifier names.", _resolve_arguments, _resolve),
@@ -168,17 +168,17 @@ _ACTIONS: Mapping[str, tuple[str, Any, Any]] = {
 
 
 def arguments(parser: ArgumentParser) -> None:
-    listing = "\n".join(f"  {name:<8} {text}" for name, (text, *_) in _ACTIONS.items())
+    listing = "\n".join(f"  {name:<8} {text}" for name, (text, *_) in ACTIONS.items())
     parser.description, parser.usage = f"{parser.description}\n\nactions:\n{listing}", "icdsl trust [-h] ACTION ..."
     parser.add_argument("line", nargs=REMAINDER, metavar="ACTION", help="`icdsl trust ACTION --help` describes it")
 
 
 def trust(line: list[str]) -> None:
     name, *rest = line or [""]
-    if name not in _ACTIONS:
+    if name not in ACTIONS:
         message = f"`icdsl trust` has no action `{name}`" if name else "`icdsl trust` needs an action"
-        raise refusal("bad-usage", message, suggest(name, _ACTIONS) or f"the actions are {', '.join(_ACTIONS)}")
-    text, add_arguments, run = _ACTIONS[name]
+        raise refusal("bad-usage", message, suggest(name, ACTIONS) or f"the actions are {', '.join(ACTIONS)}")
+    text, add_arguments, run = ACTIONS[name]
     parser = Parser(f"icdsl trust {name}", text)
     add_arguments(parser)
     run(**parser.read(rest))

@@ -84,13 +84,17 @@ def of_domain(authority: str) -> str:
     return SCHEME + authority
 
 
+def every_node(authority: str) -> str:
+    return f"{SCHEME}{authority}/node"
+
+
 def of_node(authority: str, node: str) -> str:
     """A name that no segment can hold is told from others by its digest.
 
     >>> of_node("a", "dgx-0"), of_node("a", "rack 1")
     ('spiffe://a/node/dgx-0', 'spiffe://a/node/rack_1-de737000')
     """
-    return f"{SCHEME}{authority}/node/{_spelt(node, _NOT_IN_SEGMENT)}"
+    return f"{every_node(authority)}/{_spelt(node, _NOT_IN_SEGMENT)}"
 
 
 def of_device(node: str, kind: str, index: int) -> str:

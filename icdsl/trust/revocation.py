@@ -8,7 +8,7 @@ from icdsl.readers.survey import counted
 from icdsl.spec.domain import Domain
 from icdsl.spec.hosts import Host, Tenant
 from icdsl.trust.holdings import Holding, Resource
-from icdsl.trust.identifiers import lineage, of_device
+from icdsl.trust.identifiers import every_node, lineage, of_device
 
 REVOKED = "revoked"
 
@@ -28,14 +28,17 @@ def without_revoked(domain: Domain, holdings: tuple[Holding, ...]) -> tuple[tupl
     #: How many nodes and how many devices each covers.
     covered = {identifier: [0, 0] for identifier in domain.revoked}
     above = {each for identifier in covered for each in lineage(identifier)}
+    sweeping = not covered.keys().isdisjoint(lineage(every_node(domain.authority)))
 
     def left(holding: Holding, resource: Resource) -> Resource:
-        host = resource.host
+        host, named = resource.host, not above.isdisjoint(holding.spellings(resource))
+        if not named and not sweeping:
+            return resource
         whole = revokers(covered, holding, resource)
         for identifier in whole:
             covered[identifier][0] += 1
         devices = set()
-        for index in range(0 if above.isdisjoint(holding.spellings(resource)) else len(host.devices)):
+        for index in range(len(host.devices) if named else 0):
             for identifier in revokers(covered, holding, resource, index):
                 covered[identifier][1] += 1
                 devices.add(index)

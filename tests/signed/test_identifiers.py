@@ -79,11 +79,12 @@ def test_no_move_frees_a_revoked_device(world):
     assert world.plan().answer["metrics"]["devices"] == 0
 
 
-def test_a_whole_domain_is_revoked(world):
-    world.trust(f"{KEYS}, {revoking('')}")
+@pytest.mark.parametrize("path", ["", "/node"])
+def test_a_whole_domain_is_revoked(world, path):
+    world.trust(f"{KEYS}, {revoking(path)}")
     answer = world.plan().answer
     assert answer["plan"]["placements"] == [] and "revoked" in findings(answer)
-    assert world.resolve(EAST).refusals == ["revoked"]
+    assert world.resolve(EAST + path).refusals == ["revoked"]
 
 
 @pytest.mark.parametrize("path", ["", "/gpu/5"])

@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import ClassVar
 
 from icdsl.base.diagnostics import Diagnostic
-from icdsl.base.units import BYTES, ENERGY, MONEY, MONEY_RATE, POWER, TIME
+from icdsl.base.units import BYTES, ENERGY, HOURLY, MONEY, MONEY_RATE, POWER, TIME
 from icdsl.spec.cluster import MOST_DEVICES, Cluster
 from icdsl.spec.model import Model
-from icdsl.spec.network import NETWORK_METRICS
+from icdsl.spec.network import CLUSTER_METRICS, NETWORK_METRICS, TOKEN_METRICS
 from icdsl.spec.parallel import Parallel
 from icdsl.spec.schema import Block, Metric, Question, fields_of, setting
 from icdsl.spec.software import Software
 
 #: The fields of `parallel` that split a replica.
 DEGREES = ("tensor", "pipeline", "expert")
-PRECISIONS = ("bf16", "fp16", "fp8")
+PRECISIONS = ("bf16", "fp16", "fp8", "int8", "int4", "fp4")
 MOST_TOKENS = 100_000_000
 MOST_CONCURRENCY = 1_000_000
 
@@ -48,10 +48,12 @@ class Serve(Question):
         "tokens_per_second_per_device": Metric("`tokens_per_second` over the devices in use."),
         "cache_per_token": Metric("One whole copy of a token's keys and values.", BYTES),
         "peak_memory": Metric("Memory of the fullest device: weights, workspace and the cache in use.", BYTES),
-        "cost": Metric("With the devices' `price`: cost of those in use, for an hour.", MONEY_RATE),
+        "cost": Metric("With the devices' `price`: USD an hour for those in use.", MONEY_RATE, HOURLY),
         "cost_per_million_tokens": Metric("That cost, for a million output tokens.", MONEY),
         "power": Metric("With the devices' `power`: what those in use draw.", POWER),
         "energy_per_million_tokens": Metric("Their energy, for a million output tokens.", ENERGY),
+        **CLUSTER_METRICS,
+        **TOKEN_METRICS,
         **NETWORK_METRICS,
     }
 
@@ -60,7 +62,9 @@ class Serve(Question):
     prompt: float = setting("Mean tokens of a request's prompt.", required=True, minimum=1, maximum=MOST_TOKENS)
     output: float = setting("Mean tokens of its reply.", required=True, minimum=1, maximum=MOST_TOKENS)
     precision: str = setting("Of the weights.", default="bf16", choices=PRECISIONS)
-    cache_precision: str | None = setting("Of the cache; by default that of the weights.", choices=PRECISIONS)
+    cache_precision: str | None = setting(
+        'Of the cache; by default that of the weights, or "bf16" beside integer or 4-bit ones.', choices=PRECISIONS
+    )
     software: Software | None = setting("The engine; by default `std.vllm`.")
     parallel: Parallel | None = setting("A replica's `tensor`, `pipeline` and `expert`. Each is a decision.")
     replicas: int | tuple[int, ...] | None = setting("How many, of all roles. A decision.", maximum=MOST_DEVICES)

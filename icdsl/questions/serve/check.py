@@ -1,0 +1,102 @@
+"""The rules of a plan. This knows nothing of how plans are found, and shares no code with what finds them."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+
+from icdsl.answer import Finding
+from icdsl.base.units import BYTES, show
+from icdsl.cost.serving.memory import memory_of
+from icdsl.questions.serve.plan import Placed, Plan
+from icdsl.questions.serve.problem import Problem
+from icdsl.readers.survey import listed
+from icdsl.readers.transformer import Transformer
+
+#: A code and a message.
+Fault = tuple[str, str]
+
+
+def faults(problem: Problem, plan: Plan) -> list[Finding]:
+    """Why the plan could not run at all. If there is nothing, it can be measured."""
+    found = [*_roles(plan), *_devices(problem, plan)]
+    for index, replica in enumerate(plan):
+        found += [(code, f"replica {index} {why}") for code, why in _replica(problem.model, replica)]
+    return [Finding("error", code, message) for code, message in found]
+
+
+def objections(problem: Problem, plan: Plan) -> list[Finding]:
+    """Where a plan that can be measured does not fit, or is not what the question asked for."""
+    found = dict.fromkeys((*_memory(problem, plan), *_pins(problem, plan)))
+    return [Finding("error", code, message) for code, message in found]
+
+
+def idle(problem: Problem, plan: Plan) -> Iterator[Finding]:
+    used = {name for replica in plan for name in replica.devices}
+    if nodes := dict.fromkeys(name.rpartition("/")[0] for name in problem.names if name not in used):
+        message = (
+            f"the plan uses {len(used):,} of {len(problem.names):,} devices, and leaves some idle on {listed(nodes)}"
+        )
+        chosen = problem.question.minimize or problem.question.replicas
+        yield Finding("note" if chosen else "warning", "idle-devices", message)
+
+
+def _roles(plan: Plan) -> Iterator[Fault]:
+    roles = sorted({replica.role for replica in plan})
+    if roles not in (["both"], ["decode", "prefill"]):
+        present = " and ".join(f'"{role}"' for role in roles) or "none"
+        yield "bad-roles", f'a plan has replicas for "both", or for "prefill" and for "decode"; this has {present}'
+
+
+def _devices(problem: Problem, plan: Plan) -> Iterator[Fault]:
+    types = {problem.names[number]: pool.device for number, pool in problem.pool_of.items()}
+    for name, count in Counter(name for replica in plan for name in replica.devices).items():
+        if name not in types:
+            yield "unknown-device", f"the cluster offers no device `{name}` that can serve"
+        elif count > 1:
+            yield "repeated-device", f"`{name}` is used {count} times"
+    for index, replica in enumerate(plan):
+        own = {id(types[name]): types[name] for name in replica.devices if name in types}
+        if len(own) > 1 and len({replace(device, name="") for device in own.values()}) > 1:
+            yield "mixed-devices", f"replica {index} has several types of device"
+
+
+def _replica(model: Transformer, replica: Placed) -> Iterator[Fault]:
+    tensor, pipeline, expert = replica.layout.tensor, replica.layout.pipeline, replica.layout.expert
+    if len(replica.devices) != tensor * pipeline:
+        yield "bad-split", f"has {len(replica.devices)} devices, but tensor × pipeline is {tensor * pipeline}"
+    if model.heads % tensor or max(tensor, model.kv_heads) % min(tensor, model.kv_heads):
+        yield "bad-split", f"cannot divide {model.heads} heads and {model.kv_heads} KV heads among {tensor} devices"
+    if pipeline > model.layers:
+        yield "bad-split", f"has {pipeline} stages for {model.layers} layers"
+    if tensor % expert or max(model.experts, 1) % expert:
+        yield "bad-split", f"has `expert` = {expert}, which must divide `tensor` and the {model.experts} experts"
+    if replica.load is not None and (replica.role != "prefill" or not 0 < replica.load < 1):
+        yield "bad-roles", "has a `load`, which only a prefill replica takes, between 0 and 1"
+
+
+def _memory(problem: Problem, plan: Plan) -> Iterator[Fault]:
+    pools = {problem.names[number]: pool for number, pool in problem.pool_of.items()}
+    for role, layout, pool in dict.fromkeys((each.role, each.layout, pools[each.devices[0]]) for each in plan):
+        tokens = problem.question.prompt + (0 if role == "prefill" else problem.question.output)
+        memory = memory_of(problem.services[pool], layout, tokens)
+        if (needed := float(memory.peak(1))) > memory.usable:
+            split = f"with tensor = {layout.tensor} and pipeline = {layout.pipeline}"
+            usable = f"the engine may use {show(memory.usable, BYTES)} of `{pool.device.name}`"
+            yield "out-of-memory", f"{split}, the model and one request need {show(needed, BYTES)}, and {usable}"
+
+
+def _pins(problem: Problem, plan: Plan) -> Iterator[Fault]:
+    question, prefill = problem.question, problem.question.prefill
+    prefills = sum(replica.role == "prefill" for replica in plan)
+    decided = [("replicas", len(plan), question.replicas), ("disaggregate", prefills > 0, question.disaggregate)]
+    if prefill and prefills:
+        decided.append(("prefill.replicas", prefills, prefill.replicas))
+    for role, layout, concurrency in dict.fromkeys((each.role, each.layout, each.concurrency) for each in plan):
+        blocks = [prefill, question] if prefill and role == "prefill" else [question]
+        for name, value in {**asdict(layout), "concurrency": concurrency}.items():
+            given = [getattr(block if name == "concurrency" else block.parallel, name, None) for block in blocks]
+            decided.append((name, value, next(filter(None, given), None)))
+    for name, value, asked in decided:
+        if asked is not None and value not in (asked if isinstance(asked, tuple) else (asked,)):
+            wanted = list(asked) if isinstance(asked, tuple) else asked
+            yield "pin-broken", f"the plan has `{name}` = {value}, but the question asks for {wanted}".lower()

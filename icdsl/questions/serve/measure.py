@@ -1,0 +1,210 @@
+"""The figures of a plan that can run, on the devices that it names. It knows nothing of how the plan was found."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from icdsl.answer import Answer, Finding
+from icdsl.base.units import HOURLY, SHARE, TIME, show
+from icdsl.cost.serving.links import links_of
+from icdsl.cost.serving.replica import Replica
+from icdsl.graphs.arrays import Ints
+from icdsl.questions.fabric import with_costs, with_network
+from icdsl.questions.serve.plan import Placed, Plan
+from icdsl.questions.serve.pools import Pool
+from icdsl.questions.serve.problem import Problem
+from icdsl.questions.serve.queueing import Queue
+
+if TYPE_CHECKING:
+    from icdsl.questions.serve.traffic import Transfers
+
+_TRANSFERS = (
+    "any prefill replica may send to any decode replica; all begin at one moment, and each cache leaves after its "
+    "prefill has ended"
+)
+
+
+@dataclass(frozen=True)
+class Group:
+    """Replicas that are alike in all but their devices, and the figures of each."""
+
+    members: tuple[Placed, ...]
+    #: [member, rank].
+    devices: Ints
+    pool: Pool
+    replica: Replica
+    #: The most requests a second.
+    rate: float
+    #: Its own part of that time.
+    first_token_time: float
+    token_time: float
+    peak_memory: float
+    queue: Queue | None
+
+    @property
+    def role(self) -> str:
+        return self.members[0].role
+
+
+@dataclass(frozen=True)
+class Measured:
+    problem: Problem
+    groups: tuple[Group, ...]
+    metrics: dict[str, float]
+    #: The first token's time, by cause.
+    first_token: dict[str, float]
+    transfers: "Transfers | None"
+
+    def into(self, answer: Answer) -> Answer:
+        """The answer with these figures, and with what explains them."""
+        details = {"groups": list(map(_described, self.groups)), "first_token": self.first_token}
+        answer = replace(
+            answer,
+            metrics={**answer.metrics, **self.metrics},
+            findings=(*answer.findings, *self._caveats()),
+            details={**answer.details, **details},
+        )
+        network = self.problem.network
+        if not self.transfers:
+            return with_costs(replace(answer, assumptions=(*answer.assumptions, *network.assumptions)), network)
+        moved = {
+            "bytes": self.problem.request_cache,
+            "mean_time": self.transfers.mean,
+            "carried": self.transfers.carried,
+        }
+        details = {**answer.details, "transfers": moved}
+        answer = replace(answer, assumptions=(*answer.assumptions, _TRANSFERS), details=details)
+        return with_network(answer, self.transfers.run)
+
+    def _caveats(self) -> Iterator[Finding]:
+        replicas = [group.replica for group in self.groups]
+        if self.transfers or any(group.members[0].concurrency > 1 for group in self.groups):
+            unloaded = max(each.unloaded_first_token_time for each in replicas if each.role != "decode")
+            message = (
+                f"the first token under load is the least certain figure: it depends on how requests bunch up, and "
+                f"measured ones take 2 to 19 times the unloaded time, here {show(unloaded, TIME)}; measure it before "
+                f"you promise it"
+            )
+            yield Finding("note", "loaded-first-token", message)
+        nodes = self.problem.network.topology.device_node
+        untested = {
+            "pipelines": any(each.layout.pipeline > 1 for each in replicas),
+            "replicas on several nodes": any(np.ptp(nodes[group.devices], axis=1).any() for group in self.groups),
+            "the cache's transfer": bool(self.transfers),
+        }
+        if used := [name for name, present in untested.items() if present]:
+            yield Finding("note", "unmeasured", f"no measurement behind the cost model covers {' or '.join(used)}")
+        for group in self.groups:
+            held, room = group.members[0].concurrency, group.replica.room
+            if group.role != "prefill" and held > room > 0:
+                message = f"a replica holds {held:,} requests and can run {room:,}: the rest wait for their first token"
+                yield Finding("warning", "requests-queue", message)
+        if self.transfers and self.transfers.carried < 1:
+            message = f"the network carries the caches of only {show(self.transfers.carried, SHARE)} of the requests"
+            yield Finding("warning", "network-bound", f"{message} that the replicas could serve")
+        if self.transfers and self.transfers.folded:
+            yield Finding("note", "folded", "fewer transfers than usual were simulated; `--exact` turns this off")
+
+
+def measure(problem: Problem, plan: Plan, exact: bool = False) -> Measured:
+    groups, transfers = tuple(_groups(problem, plan)), None
+    rate = min(_capacity(groups, "both", "prefill"), _capacity(groups, "both", "decode"))
+    if groups[0].role == "both":
+        first_token = {"prefill": max(group.first_token_time for group in groups)}
+    else:
+        transfers = _transfers(problem, groups, rate, exact)
+        rate *= transfers.carried
+        first_token = _first_token(groups, rate, transfers)
+    metrics = {
+        "tokens_per_second": rate * problem.question.output,
+        "first_token_time": sum(first_token.values()),
+        "token_time": max(group.token_time for group in groups),
+        "requests_per_second": rate,
+        "peak_memory": max(group.peak_memory for group in groups),
+    }
+    if transfers or any(each.metric == "transfer_time" for each in problem.question.requirements):
+        metrics["transfer_time"] = float(transfers.slowest.max()) if transfers else 0.0
+    return Measured(problem, groups, metrics | _totals(groups, metrics["tokens_per_second"]), first_token, transfers)
+
+
+def _groups(problem: Problem, plan: Plan) -> Iterator[Group]:
+    """Like replicas exchange their activations at once, so that they share the links that they have in common."""
+    number, topology = {name: index for index, name in enumerate(problem.names)}, problem.network.topology
+    alike = defaultdict[object, list[tuple[Placed, list[int]]]](list)
+    for each in plan:
+        devices = [number[name] for name in each.devices]
+        borders = (np.diff(topology.device_domain[devices]) != 0).tobytes()
+        alike[replace(each, devices=()), problem.pool_of[devices[0]], borders].append((each, devices))
+    for pairs in alike.values():
+        members, ranks = tuple(each for each, _ in pairs), np.array([devices for _, devices in pairs])
+        first, pool = members[0], problem.pool_of[ranks[0, 0]]
+        replica = Replica(
+            problem.services[pool], first.layout, links_of(problem.network, ranks, first.layout), first.role
+        )
+        load, queue = replica.load(first.concurrency), Queue(replica) if first.role == "prefill" else None
+        rate, wait = float(load.requests_per_second[0]), float(load.first_token_time[0])
+        if queue:
+            share = min(first.load or 1, queue.most_load(first.concurrency))
+            rate, wait = share * queue.peak, float(queue.latency(share))
+        yield Group(members, ranks, pool, replica, rate, wait, load.token_time.item(), load.peak_memory.item(), queue)
+
+
+def _capacity(groups: Sequence[Group], *roles: str) -> float:
+    return sum(group.rate * len(group.members) for group in groups if group.role in roles)
+
+
+def _transfers(problem: Problem, groups: Sequence[Group], rate: float, exact: bool) -> "Transfers":
+    """Each role shares the requests among its replicas in proportion to what they can take."""
+    from icdsl.questions.serve.traffic import End, simulate
+
+    def ends(role: str) -> list[End]:
+        share = rate / _capacity(groups, role)
+        own = (group for group in groups if group.role == role)
+        return [End(group.replica.layout, devices, share * group.rate) for group in own for devices in group.devices]
+
+    return simulate(problem, ends("prefill"), ends("decode"), exact)
+
+
+def _first_token(groups: Sequence[Group], rate: float, transfers: "Transfers") -> dict[str, float]:
+    """At the slowest sender."""
+    share = rate / _capacity(groups, "prefill")
+    waits = [(group.queue.latency(share * group.rate / group.queue.peak), group) for group in groups if group.queue]
+    prefill = np.concatenate([np.full(len(group.members), wait) for wait, group in waits])
+    slowest = int((prefill + transfers.slowest).argmax())
+    room = max(group.first_token_time for group in groups if group.role == "decode")
+    return {"prefill": float(prefill[slowest]), "transfer": float(transfers.slowest[slowest]), "wait for room": room}
+
+
+def _totals(groups: Sequence[Group], tokens_per_second: float) -> dict[str, float]:
+    devices = sum(group.devices.size for group in groups)
+    totals = {"devices": devices, "tokens_per_second_per_device": tokens_per_second / devices}
+    for field, metric, unit, each in (("price", "cost", HOURLY, "cost"), ("power", "power", 1, "energy")):
+        rates = [getattr(group.pool.device, field) for group in groups]
+        if None not in rates:
+            total = sum(rate * group.devices.size for rate, group in zip(rates, groups, strict=True))
+            totals[metric] = float(f"{total / unit:.12g}")
+            totals[f"{each}_per_million_tokens"] = total * 1e6 / tokens_per_second
+    return totals
+
+
+def _described(group: Group) -> dict[str, Any]:
+    first, replica = group.members[0], group.replica
+    fullest = int((replica.memory.weights + replica.memory.workspace).argmax())
+    weights, workspace = float(replica.memory.weights[fullest]), float(replica.memory.workspace[fullest])
+    return {
+        "role": first.role,
+        "replicas": len(group.members),
+        "device": group.pool.device.name,
+        "parallel": asdict(first.layout),
+        "concurrency": first.concurrency,
+        "room": replica.room,
+        "requests_per_second": group.rate,
+        "first_token_time": group.first_token_time,
+        "token_time": group.token_time,
+        "memory": {"weights": weights, "workspace": workspace, "cache": group.peak_memory - weights - workspace},
+        "usable_memory": replica.memory.usable,
+        "time": replica.breakdown(1 if group.queue else first.concurrency),
+    }

@@ -1,0 +1,93 @@
+"""The sets of candidates that can be mixed freely, since any mix of one set keeps every limit on latency and memory."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from icdsl.graphs.arrays import Bools, Floats
+from icdsl.questions.serve.candidates import Candidate, Kind, Table, Tables
+from icdsl.questions.serve.pools import Pool
+from icdsl.questions.serve.problem import Limits, Problem
+from icdsl.questions.serve.queueing import MOST_LOAD
+from icdsl.questions.serve.transfers import copies_of
+
+
+@dataclass(frozen=True)
+class Menu:
+    apart: bool
+    candidates: tuple[Candidate, ...]
+    #: Whether all replicas lie in one scale-up domain, so that no cache crosses the fabric.
+    local: bool = False
+    #: The most prefill replicas, and the factor that the candidates' rates bear for what the network cannot carry.
+    senders: float = math.inf
+    carried: float = 1.0
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """What the simulator showed of earlier plans, and the cost model had not."""
+
+    #: The least time to allow for a transfer.
+    transfer_time: float = 0.0
+    senders: float = math.inf
+    #: The share of the replicas' rate that the network carries.
+    carried: float = 1.0
+
+
+def menus(tables: Tables, limits: Limits, apart: bool, lesson: Lesson) -> list[Menu]:
+    """Among them they hold a best plan under these limits."""
+    if not apart:
+        allowed = tables.both.within(limits, "first_token_time", "token_time", "peak_memory")
+        return [Menu(False, tables.both.best(allowed))] * bool(allowed.any())
+    pools = list(tables.problem.services)
+    homes: list[Pool | None] = [None] * (len(pools) > 1 or len(pools[0].domains) > 1 or not pools[0].type.scale_up)
+    homes += [pool for pool in pools if pool.type.scale_up]
+    return [menu for home in homes for menu in _apart(tables, limits, lesson, home)]
+
+
+def _apart(tables: Tables, limits: Limits, lesson: Lesson, home: Pool | None) -> Iterator[Menu]:
+    """A first token waits for prefill, for the transfer, and for room at decode, and any prefill may serve any decode.
+
+    So there is a menu for each allowance: the part of the limit that is kept for what follows prefill.
+    """
+    problem, prefill, decode = tables.problem, tables.prefill, tables.decode
+    (sending, can_send), (receiving, can_receive) = (_ends(problem, each, limits, home) for each in (prefill, decode))
+    senders = can_send & (prefill.rows["peak_memory"] <= limits.most("peak_memory"))
+    receivers = can_receive & decode.within(limits, "token_time")
+    receivers &= decode.rows["peak_memory"] <= limits.most("peak_memory")
+    delay = np.maximum(receiving, lesson.transfer_time)[decode.kind] + decode.rows["first_token_time"]
+    slack = limits.most("first_token_time") - prefill.rows["first_token_time"]
+    senders &= sending[prefill.kind] <= slack
+    # An allowance is worth raising up to the next slack: only past that does a prefill candidate drop out.
+    steps = np.unique(slack[senders])
+    reached = np.unique(np.searchsorted(steps, np.unique(delay[receivers])))
+    tokens = MOST_LOAD * problem.question.output
+    last = None
+    for allowance in steps[reached[reached < len(steps)]][::-1]:
+        # From the largest allowance down, a menu is new only if prefill gains by it.
+        if (sends := prefill.best(senders & (slack >= allowance), tokens / sending)) != last:
+            found = (*(last := sends), *decode.best(receivers & (delay <= allowance), tokens / receiving))
+            carried = tuple(replace(each, rate=each.rate * lesson.carried) for each in found)
+            yield Menu(True, carried, home is not None, lesson.senders, lesson.carried)
+
+
+def _ends(problem: Problem, table: Table, limits: Limits, home: Pool | None) -> tuple[Floats, Bools]:
+    """By kind, the least seconds that a cache takes to leave or enter it; and the rows that may send or receive one."""
+    copies = [copies_of(problem.model, layout.tensor) if table.role == "decode" else 1 for _, layout in table.kinds]
+    bandwidth = [_bandwidth(problem, kind, home) for kind in table.kinds]
+    seconds = problem.request_cache * np.array(copies) / np.array(bandwidth)
+    inside = [not home or (pool is home and pool.footprint(layout).unit != "domain") for pool, layout in table.kinds]
+    return seconds, (np.array(inside, bool) & (seconds <= limits.most("transfer_time")))[table.kind]
+
+
+def _bandwidth(problem: Problem, kind: Kind, home: Pool | None) -> float:
+    """Of the links by which one replica's devices reach those of another, if it has them to itself."""
+    (pool, layout), carriage = kind, problem.network.carriage
+    if home and home.type.scale_up:
+        return layout.devices * home.type.scale_up.bandwidth * carriage.scale_up_efficiency
+    nics = problem.network.topology.nics
+    adapters = np.unique(problem.network.topology.terminal_adapter[pool.first_ranks(layout)])
+    first, end = np.searchsorted(nics.adapter, adapters), np.searchsorted(nics.adapter, adapters, "right")
+    return float(nics.bandwidth[first] @ (end - first)) * carriage.efficiency

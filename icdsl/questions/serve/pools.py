@@ -1,0 +1,93 @@
+"""A cluster's devices as pools of like nodes, and what a replica takes of one."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from icdsl.cost.serving.service import Layout
+from icdsl.spec import Cluster, Device, Node
+
+Unit = Literal["device", "node", "domain"]
+
+
+class Footprint(NamedTuple):
+    """Devices of one node, whole nodes of one scale-up domain, or whole domains."""
+
+    unit: Unit
+    size: int
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """Scale-up domains that are alike. A node whose fast links reach no other is a domain by itself."""
+
+    type: Node
+    #: [domain][node]: the number of the node's first device.
+    domains: tuple[tuple[int, ...], ...]
+
+    @property
+    def device(self) -> Device:
+        assert self.type.device
+        return self.type.device
+
+    @property
+    def node_devices(self) -> int:
+        return self.type.device_count
+
+    @property
+    def domain_nodes(self) -> int:
+        return len(self.domains[0])
+
+    def devices_in(self, unit: Unit) -> int:
+        return {"device": 1, "node": self.node_devices, "domain": self.node_devices * self.domain_nodes}[unit]
+
+    @property
+    def devices(self) -> int:
+        return len(self.domains) * self.devices_in("domain")
+
+    def ranks_per_node(self, tensor: int) -> int:
+        """Of a replica on several nodes: whole tensor groups, or an equal part of one."""
+        most = self.node_devices
+        return most - most % tensor or next(part for part in range(most, 0, -1) if tensor % part == 0)
+
+    def footprint(self, layout: Layout) -> Footprint:
+        if layout.devices <= self.node_devices:
+            return Footprint("device", layout.devices)
+        nodes = -(-layout.devices // self.ranks_per_node(layout.tensor))
+        if nodes <= self.domain_nodes:
+            return Footprint("node", nodes)
+        return Footprint("domain", -(-nodes // self.domain_nodes))
+
+    def copies(self, layout: Layout) -> int:
+        """How many such replicas it can hold."""
+        unit, size = self.footprint(layout)
+        if unit == "device":
+            return self.node_devices // size * self.domain_nodes * len(self.domains)
+        return self.domain_nodes // size * len(self.domains) if unit == "node" else len(self.domains) // size
+
+    def ranks(self, layout: Layout, nodes: list[int]) -> list[int]:
+        """The devices of a replica that has these nodes to itself."""
+        each = min(layout.devices, self.ranks_per_node(layout.tensor))
+        return [nodes[rank // each] + rank % each for rank in range(layout.devices)]
+
+    def first_ranks(self, layout: Layout) -> list[int]:
+        """The devices of a replica that is alone in the pool."""
+        return self.ranks(layout, [node for domain in self.domains[: layout.devices] for node in domain])
+
+
+def pools_of(cluster: Cluster) -> list[Pool]:
+    """Devices are numbered in node order. Excluded nodes have none."""
+    excluded, first = cluster.excluded(), 0
+    found: dict[object, tuple[Node, list[tuple[int, ...]]]] = {}
+    for group in cluster.nodes:
+        node, domains = group.type, dict[int, list[int]]()
+        for place, name in enumerate(group.node_names() if node.device_count else ()):
+            if name not in excluded:
+                domains.setdefault(place // (node.scale_up.nodes if node.scale_up else 1), []).append(first)
+                first += node.device_count
+        if node.device:
+            parts = [part and replace(part, name="") for part in (node.device, node.scale_up, node.nics)]
+            kind = (node.device_count, *parts)
+            alike = {size: found.setdefault((kind, size), (node, []))[1] for size in map(len, domains.values())}
+            for domain in domains.values():
+                alike[len(domain)].append(tuple(domain))
+    return [Pool(node, tuple(domains)) for node, domains in found.values()]

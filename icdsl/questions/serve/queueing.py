@@ -1,0 +1,41 @@
+"""A prefill replica's latency at each load.
+
+Its prompts arrive when decode replicas finish requests, which is at random. At a load r of its peak rate m, a prompt
+takes what it would in a closed loop of that rate, after the mean wait of an M/D/1 queue, r / (2m(1 - r)).
+"""
+
+import math
+
+import numpy as np
+
+from icdsl.cost.serving.replica import Replica
+from icdsl.graphs.arrays import Floats
+
+#: No queue, at a replica or on a link, is planned for more: beyond, a small error in rate is a large one in waiting.
+MOST_LOAD = 0.95
+LOADS: Floats = np.arange(1, round(100 * MOST_LOAD) + 1) / 100
+#: Full steps for each stage that a closed loop needs to reach its peak rate, and the sizes at which it is sampled.
+_STEPS, _SAMPLES = 4, 24
+
+
+class Queue:
+    def __init__(self, replica: Replica) -> None:
+        service = replica.service
+        full = _STEPS * replica.layout.pipeline * math.ceil(service.engine.batch_tokens / service.prompt)
+        closed = replica.load(np.unique(np.geomspace(1, max(1, min(replica.room, full)), _SAMPLES).round()))
+        self._rates = np.maximum.accumulate(closed.requests_per_second)
+        self._latencies = np.maximum.accumulate(closed.first_token_time)
+        #: Requests a second.
+        self.peak = float(self._rates[-1])
+
+    def latency(self, load: Floats | float) -> Floats:
+        closed = np.interp(load * self.peak, self._rates, self._latencies)
+        return np.asarray(closed + load / (2 * self.peak * (1 - load)))
+
+    def occupancy(self, load: Floats | float) -> Floats:
+        """The requests that it holds on average, by Little's law."""
+        return np.asarray(load * self.peak * self.latency(load))
+
+    def most_load(self, concurrency: int) -> float:
+        """The highest of `LOADS` at which it holds no more requests than that."""
+        return float(LOADS[self.occupancy(LOADS) <= concurrency].max(initial=LOADS[0]))

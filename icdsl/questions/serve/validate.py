@@ -1,0 +1,115 @@
+"""The mistakes in a `serve` question that no single field shows."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from icdsl.base.diagnostics import Diagnostic, Severity, SpecError
+from icdsl.base.units import show
+from icdsl.cost.serving.service import Layout, objection, validate_device, validate_engine
+from icdsl.questions.cluster import no_devices, validate_network
+from icdsl.questions.serve.pools import Pool, pools_of
+from icdsl.questions.serve.space import Pins, arrangements, choices, layouts, pins_of, valid
+from icdsl.readers.transformer import Transformer, read_model
+from icdsl.spec import Parallel, Serve
+from icdsl.spec.serve import DEGREES
+
+#: The field of a device that each of these metrics needs.
+_NEEDS = {"cost": "price", "cost_per_million_tokens": "price", "power": "power", "energy_per_million_tokens": "power"}
+#: The most splits that the pins may leave for a role, which bounds the time that it takes to price them.
+MOST_LAYOUTS = 2000
+
+
+def validate(question: Serve) -> Iterator[Diagnostic]:
+    yield from validate_network(question.on)
+    if question.software:
+        yield from validate_engine(question, question.software)
+    yield from _devices(question)
+    yield from _counts(question)
+    try:
+        model = read_model(question.model)
+    except SpecError as error:
+        yield from error.diagnostics
+        return
+    if excess := past_context(question, model):
+        yield question.diagnostic("prompt", "sequence-too-long", excess, "raise the model's `context`", "warning")
+    if question.parallel:
+        yield from _split(model, question.parallel, pins_of(question, "both"))
+    if question.prefill and question.prefill.parallel:
+        yield from _split(model, question.prefill.parallel, pins_of(question, "prefill"))
+    if question.loads is not None:
+        yield from _loads(question, model)
+
+
+def past_context(question: Serve, model: Transformer) -> str | None:
+    """Why an engine would refuse the requests, if it would."""
+    if not model.context or question.prompt + question.output <= model.context:
+        return None
+    reply = f" with its output of {show(question.output)}" * (question.prompt <= model.context)
+    return f"a prompt of {show(question.prompt)} tokens{reply} is longer than the model's context of {model.context:,}"
+
+
+def serving_pools(question: Serve) -> list[Pool]:
+    """Those whose devices can serve at the question's precision."""
+    return [pool for pool in pools_of(question.on) if not any(_unfit(question, pool))]
+
+
+def _unfit(question: Serve, pool: Pool) -> Iterator[Diagnostic]:
+    return validate_device(question, pool.device, question.precision)
+
+
+def _devices(question: Serve) -> Iterator[Diagnostic]:
+    """A device that cannot serve is a warning while the cluster has another that can."""
+    if not (pools := pools_of(question.on)):
+        yield no_devices(question)
+        return
+    usable = serving_pools(question)
+    for fault in dict.fromkeys(fault for pool in pools for fault in _unfit(question, pool)):
+        yield replace(fault, severity="warning", message=f"{fault.message}: it is left out") if usable else fault
+    asked = {each.metric for each in question.requirements} | {question.minimize}
+    for field, metric in {field: metric for metric, field in _NEEDS.items() if metric in asked}.items():
+        for device in dict.fromkeys(pool.device for pool in usable if getattr(pool.device, field) is None):
+            message = f"`{question.name}` asks about {metric}, and `{device.name}` has no `{field}`"
+            yield device.diagnostic(None, "missing-field", message, f"add `{field}`")
+
+
+def _counts(question: Serve) -> Iterator[Diagnostic]:
+    prefills = choices(question.prefill.replicas if question.prefill else None) or (1,)
+    if arrangements(question) == (True,) and question.replicas and max(choices(question.replicas)) <= min(prefills):
+        message = f"`replicas` counts both roles, and {min(prefills)} for prefill leaves none for decode"
+        yield question.diagnostic("replicas", "bad-split", message, f"raise it to {min(prefills) + 1} or more")
+
+
+def _split(model: Transformer, block: Parallel, pins: Pins) -> Iterator[Diagnostic]:
+    """A candidate that cannot be is a warning while another can."""
+    if (count := math.prod(len(getattr(pins, name)) or 1 for name in DEGREES)) > MOST_LAYOUTS:
+        message = f"these lists give {count:,} splits, and the limit is {MOST_LAYOUTS:,}"
+        yield block.diagnostic(None, "too-large", message, "list fewer, or leave a decision open")
+        return
+    left = layouts(model, pins)
+    severity: Severity = "warning" if left else "error"
+    faults = []
+    for decision in DEGREES:
+        for value in sorted(set(getattr(pins, decision)) - {getattr(layout, decision) for layout in left}):
+            alone = objection(model, replace(Layout(value if decision == "expert" else 1), **{decision: value}))
+            if alone and alone[0] == decision:
+                faults.append((decision, value, alone[1]))
+            elif decision == "expert" and all(size % value for size in pins.tensor or (model.heads,)):
+                faults.append((decision, value, "does not divide `tensor`"))
+    for decision, value, why in faults:
+        others = valid(model, pins, decision) or [1]
+        near = [each for each in others if each < value][-1:] + [each for each in others if each > value][:1]
+        remedy = f"try `{decision}` = " + " or ".join(map(str, near or others[:1]))
+        yield block.diagnostic(decision, "bad-split", f"`{decision} = {value}` {why}", remedy, severity)
+    if not left and not faults:
+        yield block.diagnostic(None, "bad-split", "no split is left", "leave more of `parallel` open")
+
+
+def _loads(question: Serve, model: Transformer) -> Iterator[Diagnostic]:
+    from icdsl.readers.loads import loads_of, model_layers
+
+    try:
+        model_layers(loads_of(question), model)
+    except SpecError as error:
+        for each in error.diagnostics:
+            yield each if each.span else question.diagnostic("loads", each.code, each.message, each.help)

@@ -31,9 +31,7 @@ class DomainLink(Block):
     to: str | None = setting("The other domain, by its declaration or its `name`; by default the label.")
     bandwidth: float = setting("In one direction.", BANDWIDTH, required=True)
     latency: float = setting("One way.", TIME, default=0, minimum=0)
-    price: float = setting(
-        "Of the bytes sent, such as `0.02 USD / 1 GB`.", MONEY.times(BYTES, -1), default=0, minimum=0
-    )
+    price: float = setting("Of the bytes sent, such as `0.02 USD/GB`.", MONEY.times(BYTES, -1), default=0, minimum=0)
 
     @property
     def peer(self) -> str:

@@ -116,6 +116,10 @@ class Job(Block):
         if self.within and self.prefer_within and LEVELS.index(self.prefer_within) >= LEVELS.index(self.within):
             message = f"the job is always within a {self.prefer_within}, since it must be within a {self.within}"
             yield self.diagnostic("prefer_within", "unused-field", message, "prefer something smaller", "warning")
+        if self.software and self.software.serving:
+            message = f"`{self.software.name or 'software'}` is a serving engine, and cannot train"
+            remedy = "use or extend std.megatron_core, std.megatron_2021 or std.fsdp"
+            yield self.diagnostic("software", "wrong-software", message, remedy)
         for tasks in self.tasks:
             if self.within and tasks.apart and LEVELS.index(tasks.apart) >= LEVELS.index(self.within):
                 message = f"`{tasks.name}` cannot spread over more than one {tasks.apart} within one {self.within}"

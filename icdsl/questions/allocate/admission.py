@@ -132,8 +132,8 @@ class Admission:
         shapes, claims = self._shapes, self._claims(point)
         takers: dict[tuple[int, int], list[_Taker]] = defaultdict(list)
         for claim in claims:
-            for (item, count), spots in zip(shapes.gangs[claim.gang].parts, claim.parts, strict=True):
-                takers[item, claim.zone].append(_Taker(shapes.kinds[claim.kind].home, count, spots))
+            for (item, count), taken in zip(shapes.gangs[claim.gang].parts, claim.parts, strict=True):
+                takers[item, claim.zone].append(_Taker(shapes.kinds[claim.kind].home, count, taken))
         for (item, zone), own in takers.items():
             self._deal(item, own, self.shares.pools(item, point, slots) or {zone: slots.get((item, zone), [])})
         waiting, claimed = {kind: jobs[::-1] for kind, jobs in self._waiting.items()}, {}
@@ -155,9 +155,9 @@ class Admission:
         chosen.sort(key=lambda pair: -kinds[pair[0]].size[0])
         at_home = [left[self._stand_ins[mode.gang]].get(kinds[kind].home, []) for kind, mode in chosen]
         claims = []
-        for (kind, mode), first in zip(chosen, [zones and [zones.pop()] for zones in at_home], strict=True):
+        for (kind, mode), first in zip(chosen, [[zones.pop()] if zones else [] for zones in at_home], strict=True):
             gang = self._stand_ins[mode.gang]
-            if places := first or next(filter(None, reversed(left[gang].values())), None):
+            if places := first or next((zones for zones in reversed(left[gang].values()) if zones), []):
                 claims.append(_Claim(kind, mode, gang, places.pop(), [[] for _ in self._shapes.gangs[gang].parts]))
         return claims
 

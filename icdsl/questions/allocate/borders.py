@@ -25,6 +25,9 @@ class Reach(NamedTuple):
     #: The domain [D] with the least is tried first.
     bias: Floats
 
+    def allows(self, size: Floats) -> Flags:
+        return np.asarray((self.spare >= size).all(axis=1))
+
 
 class Borders:
     """D domains, numbered as the zones of that level. Amounts are of devices, cores and memory, as in `Item.size`."""

@@ -218,18 +218,34 @@ class Audit:
         jobs = (self._problem.jobs[number] for number in self.values)
         return Accounts(self._problem, [(job, self._placed[job.name]) for job in jobs])
 
+    @property
+    def lent(self) -> dict[tuple[str, str], float]:
+        """By the name of a domain that has `lend`, and by resource."""
+        lenders = (name for name, domain in self._problem.domains.items() if domain.lend)
+        accounts = ((name, self.accounts.of.get(("domain", name))) for name in lenders)
+        return {(name, resource): own.lent[resource] if own else 0.0 for name, own in accounts for resource in UNITS}
+
     def free(self, node: int) -> list[float]:
         """The share of each device that the plan leaves."""
         shares = self._uses[node].shares if node in self._uses else {}
         return [max(0.0, free - shares.get(at, 0)) for at, free in enumerate(self._problem.hosts[node].free)]
+
+    def in_use(self, node: int) -> bool:
+        host, use = self._problem.hosts[node], self._uses.get(node) or _Use()
+        devices = len(host.devices) - sum(self.free(node))
+        return max(host.used_cpus + use.cpus, (host.used_memory + use.memory) / 2**30, devices) > _ABSOLUTE / 2
+
+    def cpus_left(self, node: int) -> float | None:
+        host, use = self._problem.hosts[node], self._uses.get(node) or _Use()
+        return None if host.cpus is None else max(0.0, round(host.cpus - host.used_cpus - use.cpus, 6))
 
     def metrics(self) -> dict[str, float]:
         given = [(kind, count) for devices in self.devices.values() for kind, count in devices.items()]
         stranded, loads = [], []
         for node, host in enumerate(self._problem.hosts):
             use, free = self._uses.get(node) or _Use(), sum(self.free(node))
-            cpus, memory, devices = host.used_cpus + use.cpus, host.used_memory + use.memory, len(host.devices) - free
-            if max(cpus, memory / 2**30, devices) > _ABSOLUTE / 2:
+            cpus, devices = host.used_cpus + use.cpus, len(host.devices) - free
+            if self.in_use(node):
                 stranded.append(free)
             loads.append(devices / len(host.devices) if host.devices else min(1, cpus / host.cpus) if host.cpus else 0)
         metrics = {

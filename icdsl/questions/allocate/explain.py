@@ -4,6 +4,7 @@ A job is tried on the nodes as the plan leaves them, as they were before it, and
 state in which it fits tells whose room it lacks. If it fits in none, its own requirements conflict.
 """
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -28,6 +29,9 @@ from icdsl.spec.hosts import Tenant
 _NAMES_SHOWN, _NAMES_KEPT = 4, 32
 #: Conflicts are sought for this share of the time limit in any case, and then until only so much of it is left.
 _GRACE, _SPARED = 0.1, 0.2
+_OVERRULING = ("value", "devices", "admitted", "cost", "spanning")
+#: How far `displaced` looks: priorities, and jobs of each.
+_PRIORITIES_TRIED, _JOBS_TRIED = 8, 1000
 _IN_USE = "jobs that the inventory does not name"
 
 
@@ -64,6 +68,28 @@ def refusals(problem: Problem, plan: Plan, budget: Budget) -> tuple[Refusal, ...
     return tuple(found)
 
 
+def displaced(problem: Problem, plan: Plan, budget: Budget) -> list[str]:
+    """The refused jobs that are kept out by lower priorities alone, among the highest few priorities that have any.
+
+    A `require`, or room that is kept for failures, may rightly put a lower priority first, and nothing is said then.
+    """
+    question, admitted = problem.question, {placement.job for placement in plan.placements}
+    if question.survive or question.previous or any(each.metric in _OVERRULING for each in question.requirements):
+        return []
+    priorities = {job.name: job.priority for job in problem.jobs}
+    lowest = min((priorities[name] for name in admitted), default=math.inf)
+    refused: dict[int, list[tuple[Job, Speeds]]] = defaultdict(list)
+    for job, speeds in zip(problem.jobs, problem.speeds, strict=True):
+        if job.name not in admitted and job.priority > lowest:
+            refused[job.priority].append((job, speeds))
+    found = []
+    for priority in sorted(refused, reverse=True)[:_PRIORITIES_TRIED]:
+        higher = tuple(each for each in plan.placements if priorities[each.job] >= priority)
+        explainer = _Explainer(problem, replace(plan, placements=higher), budget)
+        found += [job.name for job, speeds in refused[priority][:_JOBS_TRIED] if explainer.admits(job, speeds)]
+    return found
+
+
 def demand_of(problem: Problem, job: Job, speeds: Speeds) -> Demand:
     types = None if speeds is None else tuple(speeds)
     return Demand(job.tasks, job.within, job.partition, types, problem.domains_of(job))
@@ -75,6 +101,12 @@ class _Explainer:
         self._grace = time.monotonic() + _GRACE * budget.time_limit
         self._guarded = bool(guarded_teams(problem.question))
         self._unbarred: dict[tuple[str | None, bool], Bools] = {}
+
+    def admits(self, job: Job, speeds: Speeds) -> bool:
+        """Whether the job surely fits in what the plan leaves."""
+        left = self._after.only(self._clear_of_rivals(job, placed=True))
+        left = left.only(self._allowances.open_to(job, now=True) if self._allowances else None)
+        return left.fits(demand_of(self._problem, job, speeds)) and not self._over_quota(job)
 
     def refusal(self, job: Job, speeds: Speeds) -> Refusal:
         demand = demand_of(self._problem, job, speeds)

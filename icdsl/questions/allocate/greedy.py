@@ -17,7 +17,7 @@ def in_turn(shapes: Shapes, policy: Policy) -> Packing:
     packing = Packing(shapes)
     loosest = []
     for kind in shapes.kinds:
-        by_type = {mode.type or 0: mode for mode in kind.modes if not mode.optional}
+        by_type = {(mode.spans, mode.type or 0): mode for mode in kind.modes if not mode.optional}
         loosest.append([mode for _, mode in sorted(by_type.items())])
     for job in sorted(range(len(shapes.problem.jobs)), key=lambda job: packing.kind(job).goal):
         packing.admit(job, policy, loosest[shapes.kind_of[job]])

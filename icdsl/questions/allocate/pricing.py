@@ -37,7 +37,7 @@ class Classes:
         borders = room.shapes.borders
         self._parties = np.array([item.party for item in shapes], np.int64)
         self._rivals = hardware.rivals > 0 if len(hardware.parties) > 1 else None
-        masks += [*(room.barred > 0).T, borders.of_node * borders.limited]
+        zones += [*(room.barred > 0).T, borders.of_node * borders.limited]
         alike = numbered(map(bytes, np.column_stack([free, types, *zones, *masks])[nodes]))
         for steps in (0, 16, 8, 4, 2, 1):
             sizes = [np.floor(steps * np.log2(each[nodes] + 1.0)) if steps else each[nodes] for each in (cpus, memory)]

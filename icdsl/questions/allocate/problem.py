@@ -15,7 +15,7 @@ from icdsl.spec.job import Tasks
 if TYPE_CHECKING:
     from icdsl.questions.allocate.sites import Sites
 
-DOMAIN_METRICS = ("spanning", "borrowed", "domain_load", "domain_spread")
+DOMAIN_METRICS = ("spanning", "borrowed", "domain_load", "domain_spread", "span_slowdown", "transfer_cost")
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,11 +1,13 @@
 """The `allocate` question's entries in the table of questions."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from icdsl.answer import Answer, Finding
 from icdsl.base.budget import Budget, Stop
 from icdsl.questions.allocate.check import Audit
+from icdsl.questions.allocate.explain import displaced
 from icdsl.questions.allocate.facts import facts
 from icdsl.questions.allocate.outcome import answer_of
 from icdsl.questions.allocate.problem import Plan, Problem, Site
@@ -15,6 +17,7 @@ from icdsl.questions.allocate.shapes import Shapes
 from icdsl.questions.allocate.sites import sites_of
 from icdsl.questions.allocate.speed import speeds_of
 from icdsl.questions.allocate.tally import tally
+from icdsl.questions.allocate.tenancy import has_unnamed_use
 from icdsl.questions.allocate.traffic import with_traffic
 from icdsl.questions.allocate.validate import jobs_of
 from icdsl.questions.options import Options
@@ -47,9 +50,24 @@ def problem_of(question: Allocate, budget: Budget) -> Problem:
             assumptions.append(
                 f"nothing states the `{name}` of {listed(silent)}, so no task that asks for any runs there"
             )
-    if len(sites) > 1 and any(not job.within and sum(tasks.count for tasks in job.tasks) > 1 for job in jobs):
-        assumptions.append("the clusters reach one another freely, so a job with no `within` may span them")
-    return Problem(question, sites, jobs, speeds, tuple(dict.fromkeys(assumptions)), sources)
+    problem = Problem(question, sites, jobs, speeds, (), sources)
+    return replace(problem, assumptions=tuple(dict.fromkeys((*assumptions, *_of_sharing(problem)))))
+
+
+def _of_sharing(problem: Problem) -> Iterator[str]:
+    """What is assumed of the ways between sites, and of who is on them."""
+    loosest = {job.within for job in problem.jobs if sum(tasks.count for tasks in job.tasks) > 1}
+    realms = len({site.realm for site in problem.sites})
+    if not problem.domains and len(problem.sites) > 1 and None in loosest:
+        yield "the clusters reach one another freely, so a job with no `within` may span them"
+    if problem.domains and len(problem.links) < realms * (realms - 1) // 2 and None in loosest:
+        yield "domains with no declared link reach each other freely, so a job with no `within` may span them"
+    if problem.domains and realms < len(problem.sites) and loosest & {None, "domain"}:
+        yield "the clusters of one domain reach one another freely"
+    if any(each.lend for each in problem.domains.values()) and not all(job.home for job in problem.jobs):
+        yield "a job with no `home` is a guest in every domain, and counts against what each lends"
+    if problem.question.separate and any(map(has_unnamed_use, problem.hosts)):
+        yield "use that an inventory gives no owner is not that of a team in `separate`"
 
 
 def _with_partitions(sites: tuple[Site, ...], jobs: tuple[Job, ...]) -> tuple[tuple[Site, ...], list[str]]:
@@ -107,6 +125,9 @@ def evaluate(question: Allocate, answer: Answer, options: Options, budget: Budge
     if audit.scattered:
         message = f"there was no room to keep these as close as they prefer: {listed(audit.scattered)}"
         findings.append(Finding("note", "scattered", message))
+    if answer.objective is None and (names := displaced(problem, plan, budget)):
+        message = f"these are refused, and would fit if jobs of lower priority gave way: {listed(names)}"
+        findings.append(Finding("warning", "priority-inverted", message))
     stated = replace(problem, sites=tuple(site.stated or site for site in problem.sites))
     details = {**answer.details, **tally(problem, audit)}
     answer = replace(

@@ -111,9 +111,9 @@ class Repair:
         zones = self._shapes.hardware.zones[gang.level]
         inside, borders = np.ones(len(zones), bool), self._shapes.borders
         if borders.limited:
-            least = items[gang.parts[0][0]].size if gang.level == ANYWHERE else self._shapes.size(gang)
-            inside = (Ledger(borders).reach(home, False).spare >= least).all(axis=1)[borders.of_node]
-            inside |= gang.level == ANYWHERE and len(gang.parts) > 1
+            least = np.min([items[item].size for item, _ in gang.parts], axis=0).astype(float)
+            size = least if gang.level == ANYWHERE else self._shapes.size(gang)
+            inside = Ledger(borders).reach(home, False).allows(size)[borders.of_node]
         if zones.any():
             spare = np.bincount(zones, room.capacity(items[gang.parts[0][0]]), 1) + 1
             odds = spare * self._random.random(len(spare)) * (self._most.gang_capacity(gang) > 0)

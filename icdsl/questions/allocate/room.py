@@ -175,8 +175,8 @@ class Room:
     def gang_capacity(self, gang: Gang) -> Ints:
         """How many of the gang each zone of its level has room for, at most."""
         zones, counts = self.hardware.zones[gang.level], dict[int, int]()
-        for item, count in gang.parts:
-            counts[item] = counts.get(item, 0) + count
+        for number, count in gang.parts:
+            counts[number] = counts.get(number, 0) + count
         held = []
         for item, count in ((self.shapes.items[number], count) for number, count in counts.items()):
             capacity = self.capacity(item)
@@ -235,7 +235,7 @@ class Room:
         if reach is None:
             yield None, None
             return
-        allowed = (reach.spare >= self.shapes.size(gang)).all(axis=1)
+        allowed = reach.allows(self.shapes.size(gang))
         for bias in sorted(set(reach.bias[allowed].tolist())):
             domains = allowed & (reach.bias == bias)
             yield domains[self.shapes.borders.of_node], domains.tobytes()
@@ -246,7 +246,7 @@ class Room:
         keys: list[Floats | Ints] = []
         if reach:
             domains = self.shapes.borders.of_zone[gang.level]
-            held = held * (reach.spare >= self.shapes.size(gang)).all(axis=1)[domains]
+            held = held * reach.allows(self.shapes.size(gang))[domains]
         able = np.flatnonzero(held)
         if policy != "first" and len(able) > 1:
             item = max((self.shapes.items[item] for item, _ in gang.parts), key=lambda item: item.size)

@@ -125,6 +125,7 @@ class Shapes:
         self.problem, self.hardware = problem, Hardware(problem)
         self.borders = Borders(problem, self.hardware)
         self.masks: list[Flags] = []
+        self._sizes: dict[Gang, Floats] = {}
         self._tags: dict[Hashable, int] = {}
         self._masks: dict[Hashable, int] = {}
         self._items: dict[Item, int] = {}
@@ -195,9 +196,10 @@ class Shapes:
 
     def size(self, gang: Gang) -> Floats:
         """Its devices, cores and memory."""
-        return np.array([count for _, count in gang.parts]) @ np.array(
-            [self.items[at].size for at, _ in gang.parts], float
-        )
+        if gang not in self._sizes:
+            parts = np.array([(count, *self.items[at].size) for at, count in gang.parts], float)
+            self._sizes[gang] = parts[:, 0] @ parts[:, 1:]
+        return self._sizes[gang]
 
     def is_spread(self, kind: Kind) -> bool:
         return any(self.items[item].spread for mode in kind.modes for item, _ in self.gangs[mode.gang].parts)

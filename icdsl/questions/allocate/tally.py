@@ -40,9 +40,23 @@ def tally(problem: Problem, audit: Audit) -> dict[str, Any]:
         for number, value in audit.values.items()
         if value < (job := problem.jobs[number]).value
     ]
+    nodes = [
+        {
+            "cluster": problem.host_sites[node].name,
+            "node": host.name,
+            "type": (host.devices[0].name or host.devices[0].kind) if host.devices else None,
+            "devices": len(host.devices),
+            "free": round(sum(audit.free(node)), 6),
+            "cpus_left": audit.cpus_left(node),
+        }
+        for node, host in enumerate(problem.hosts)
+        if audit.in_use(node)
+    ]
     return {
         "types": list(types.values()),
         "priorities": [{"priority": each, **priorities[each]} for each in sorted(priorities, reverse=True)],
         "slowed": slowed,
+        "nodes": nodes,
+        "idle_nodes": len(problem.hosts) - len(nodes),
         **(audit.accounts.details() if problem.federated else {}),
     }

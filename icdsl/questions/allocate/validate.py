@@ -6,9 +6,11 @@ from itertools import islice
 
 from icdsl.base import limits
 from icdsl.base.diagnostics import Diagnostic, SpecError, suggest
-from icdsl.questions.allocate.problem import Site, price_of
+from icdsl.questions.allocate.problem import Problem, Site, price_of
+from icdsl.questions.allocate.resilience.validate import validate_resilience
 from icdsl.questions.allocate.sites import sites_of
 from icdsl.questions.allocate.speed import validate_speeds
+from icdsl.questions.allocate.validate_domains import validate_domains
 from icdsl.questions.cluster import validate_network
 from icdsl.readers.inventory import read_jobs
 from icdsl.spec import Allocate, Job
@@ -17,6 +19,7 @@ from icdsl.spec.job import MOST_COPIES
 
 #: Nodes times the most devices of any one, which is the size of the optimizer's table.
 MOST_CELLS = 20_000_000
+_OF_TRAFFIC = ("slowdown", "span_slowdown", "transfer_cost")
 
 
 def jobs_of(question: Allocate) -> tuple[tuple[Job, ...], tuple[Diagnostic, ...]]:
@@ -58,13 +61,11 @@ def validate(question: Allocate) -> Iterator[Diagnostic]:
         message, remedy = "no running job is known that could move", "give the cluster its `running` jobs"
         yield question.diagnostic("moves", "unused-field", message, remedy, "warning")
     if not any(job.model or job.traffic for job in jobs):
-        for each in (each for each in question.requirements if each.metric == "slowdown"):
-            message = "there is no slowdown unless a job has a `model` or `traffic`"
+        for each in (each for each in question.requirements if each.metric in _OF_TRAFFIC):
+            message = f"there is no {each.metric} unless a job has a `model` or `traffic`"
             yield each.diagnostic("metric", "missing-field", message, "add one of them to a job")
-    if question.survive or question.previous or question.failed:
-        from icdsl.questions.allocate.resilience.validate import validate_resilience
-
-        yield from validate_resilience(question, sites, jobs)
+    yield from validate_domains(Problem(question, tuple(sites), tuple(jobs), ()))
+    yield from validate_resilience(question, sites, jobs)
 
 
 def _names(question: Allocate, jobs: Sequence[Job]) -> Iterator[Diagnostic]:

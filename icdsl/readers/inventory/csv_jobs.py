@@ -16,8 +16,8 @@ from icdsl.spec.schema import Origin
 _HISTORY = "qos pod_phase creation_time deletion_time scheduled_time total_steps arrival_s"
 _COMMON = {"name": "job job_name job_id pod pod_name", **AMOUNTS, "gpu_milli": "", "share": "", "account": "team vc"}
 _OF_TASKS = {"task": "", "count": "replicas", "types": "gpu_spec type model gpu_model gpu_type", "kinds": "kind"}
-_OF_TASKS |= dict.fromkeys(("command", "image", "tolerations"), "")
-_OF_JOBS = dict.fromkeys(("value", "priority", "within", "partition", "namespace", "time_limit"), "")
+_OF_TASKS |= dict.fromkeys(("command", "image", "tolerations", "spread", "max_together"), "")
+_OF_JOBS = dict.fromkeys(("value", "priority", "within", "partition", "namespace", "time_limit", "home", "domains"), "")
 _OF_JOBS |= {"workload": "job_type"}
 WAITING = spelt(_COMMON | _OF_TASKS | _OF_JOBS | dict.fromkeys(("row", *_HISTORY.split()), ""))
 RUNNING = spelt(
@@ -77,6 +77,8 @@ def _tasks(row: Row, workers: bool) -> Tasks:
         "command": row.text("command"),
         "image": row.text("image"),
         "tolerations": row.items("tolerations"),
+        "spread": row.text("spread").casefold(),
+        "max_together": row.whole("max_together", least=1),
     }
     given: dict[str, Any] = {field: value for field, value in fields.items() if value}
     return Tasks(name=row.text("task") or ("worker" if workers else "main"), **given)
@@ -100,9 +102,10 @@ def _share(row: Row, devices: int) -> float | None:
 
 def _settings(row: Row) -> dict[str, Any]:
     fields: dict[str, Any] = {
-        name: row.text(name) or None for name in ("partition", "account", "namespace", "workload")
+        name: row.text(name) or None for name in ("partition", "account", "namespace", "workload", "home")
     }
     fields |= {"within": row.text("within").casefold() or None, "time_limit": row.quantity("time_limit", TIME)}
+    fields |= {"domains": row.items("domains") or None}
     fields |= {"value": row.number("value"), "priority": row.whole("priority", least=-(2**53))}
     return {field: value for field, value in fields.items() if value is not None}
 

@@ -61,7 +61,7 @@ class Point(NamedTuple):
 class Series:
     """A "line" and a "front" join their markers, the latter by a staircase; "steps" is a filled staircase with none.
 
-    "dots" are markers alone, "faint" ones are grey, and a "chosen" one is a ring beside its label.
+    A front begins with its best `y`. "dots" are markers alone, "faint" ones are grey, and a "chosen" one is a ring.
     """
 
     name: str

@@ -10,7 +10,7 @@ from icdsl.report.axes import Ruler, rulers
 from icdsl.report.charts import Chart, Heat, Picture, Plot, Series, Shades, Tiles
 
 _COLUMNS, _LINES, _LONGEST_LABEL = 72, 14, 28
-_RAMP, _DIVERGING = " .:+*#", "_-,.+*#"
+_RAMP, _DIVERGING = " .:+*#", "=-,.+*#"
 _MARKS = {"faint": ".", "chosen": "@"}
 #: A renderer that knows no code blocks finds no markup in a label either.
 _TAMED = str.maketrans("<>[]|`", "\u2039\u203a()¦'")
@@ -76,10 +76,13 @@ def _axis(ruler: Ruler) -> str:
 def _bars(chart: Chart) -> Iterator[str]:
     ruler, rows = Ruler(0, chart.extent, chart.dimension), []
     letters = {kind: "." if kind in list(chart.muted)[:1] else mark for kind, mark in _letters(chart.legend).items()}
+    if len(chart.kinds) == 1:
+        letters = {chart.kinds[0]: "#"}
     for index, (label, bars) in enumerate(chart.rows):
         line = [" "] * (_COLUMNS + 1)
         for bar in bars:
             start, end = _column(ruler, bar.start), _column(ruler, bar.end)
+            end = max(end, start + (len(bars) == 1))
             line[start:end] = letters.get(bar.kind, "?") * (end - start)
         for _, value in chart.limits:
             line[_column(ruler, value)] = "¦"
@@ -124,8 +127,8 @@ def _heat(heat: Heat) -> Iterator[str]:
         panels = (_shaded(cells[index], heat.shades, marks, width) for _, cells in heat.panels)
         rows.append((label, "  ".join(panels)))
     yield from _labelled(rows)
-    key = " ".join(f"'{mark}' {label}" for mark, label in zip(marks, [*heat.shades.labels, ""], strict=True))
-    yield from ("", f"Across: {' to '.join(map(_tame, heat.columns))}. {heat.shades.title.capitalize()}: {key}")
+    key = "".join(f"{mark} up to {label}  " for mark, label in zip(marks, heat.shades.labels, strict=False))
+    yield from ("", f"{heat.shades.title}, for {' to '.join(map(_tame, heat.columns))}:", f"{key}{marks[-1]} more")
 
 
 def _shaded(row: Sequence[float], shades: Shades, marks: str, width: int) -> str:

@@ -86,7 +86,8 @@ def _standing(answer: Answer) -> Iterator[tuple[str, str]]:
         yield "Method", answer.method
     if answer.stopped in _STOPS:
         yield "Stopped", _STOPS[answer.stopped]
-    varied = next(iter(answer.plan.get("points") or ()), {}).get("params", ()) if answer.question == "study" else ()
+    points = answer.plan.get("points") if answer.question == "study" else None
+    varied = points[0]["params"] if points else ()
     if fixed := [(name, value) for name, value in answer.params.items() if name not in varied]:
         yield "Params", assignments(fixed)
 

@@ -6,6 +6,7 @@ from html.parser import HTMLParser
 
 import pytest
 from api.small import SMALL, planned
+from report.samples import sections
 
 import icdsl
 from icdsl.answer import Baseline, Finding, Objective, Result
@@ -57,10 +58,6 @@ class Page(HTMLParser):
 @cache
 def busy():
     return icdsl.plan(icdsl.loads(BUSY))
-
-
-def sections(answer):
-    return {section.title: section for section in sheet("q", answer).sections}
 
 
 def all_forms(result):

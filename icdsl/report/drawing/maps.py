@@ -115,7 +115,7 @@ def _vertex(picture: Web, vertex: Vertex, height: int, matters: bool) -> Iterato
     fellows = sum(other.y == vertex.y for other in picture.vertices) if picture.rows else len(picture.vertices)
     if not matters and fellows > (_MOST_NAMED_IN_ROW if picture.rows else _MOST_NAMED_IN_RING):
         return
-    text = vertex.name if len(vertex.name) <= _LONGEST_NAME else f"{vertex.name[: _LONGEST_NAME - 1]}…"
+    text = markup.shortened(vertex.name, _LONGEST_NAME)
     levels = [other.y for other in picture.vertices]
     if picture.rows and vertex.y in (min(levels), max(levels)):
         anchor = "start" if vertex.x < 0.06 else "end" if vertex.x > 0.94 else "middle"

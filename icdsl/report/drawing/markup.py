@@ -9,6 +9,7 @@ from icdsl.base.render import printable
 #: Units across a `stretched` group.
 WIDTH = 720
 _COLOURS = 10
+_NARROW_LETTERS = 34
 
 
 def tag(name: str, css: str = "", *children: str, **attributes: object) -> Markup:
@@ -27,6 +28,10 @@ def _text(value: object) -> str:
         return value
     text = f"{round(value, 1):g}" if isinstance(value, float) else str(value)
     return escape(text if text.isprintable() else printable(text))
+
+
+def shortened(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[: length - 1]}…"
 
 
 def tooltip(text: str) -> Markup:
@@ -60,9 +65,10 @@ def legend(entries: Iterable[tuple[str, str]]) -> Markup:
 
 
 def uprights(ticks: Sequence[tuple[str, float]], height: float) -> Iterable[Markup]:
-    """The grid and the labels of a level axis. A narrow page hides every second label."""
+    """The grid and the labels of a level axis. A narrow page has room for only some of the labels."""
+    every = 1 + sum(len(text) + 3 for text, _ in ticks) // _NARROW_LETTERS
     for index, (text, at) in enumerate(ticks):
-        x, spare = percent(at), "spare" if index % 2 and len(ticks) > 3 else ""
+        x, spare = percent(at), "spare" if index % every else ""
         yield tag("line", "grid", x1=x, x2=x, y2=height + 4)
         yield tag("text", spare, text, x=x, y=height + 17, text_anchor="end" if at > 0.97 else "middle")
 

@@ -1,5 +1,6 @@
 """Curves and scattered points."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,9 @@ _GRAIN = 4
 #: A line with more points than this has no markers.
 _MOST_MARKERS = 64
 _DASHES = ("", "dashed", "dotted")
+_JOINS = {"line": "L{0:.1f} {1:.1f}", "front": "V{1:.1f}H{0:.1f}", "steps": "H{0:.1f}V{1:.1f}"}
+#: Points of a front that are named, if their names have room; and about how wide and high a letter is.
+_MOST_NAMED, _LETTER, _LINE, _LONGEST_NAME = 8, 6, 15, 56
 #: From the back to the front.
 _DEPTH = ("steps", "faint", "dots", "line", "front", "chosen")
 
@@ -46,6 +50,7 @@ def draw(plot: Plot, title: str) -> Markup:
         *(tag("line", "grid", x2="100%", y1=y, y2=y) for _, y in ticks),
         *(tag("text", "", text, x=-7, y=y + 4, text_anchor="end") for text, y in ticks),
         *(tag("g", css, *_series(each, frame)) for each, css in in_depth),
+        *_names(series, frame),
         *markup.upright_limits(limits, frame.height),
         *(part for text, value in _limits(plot.y) for part in _level_limit(text, frame.y(value))),
     )
@@ -84,8 +89,7 @@ def _classes(series: Sequence[Series]) -> Iterator[str]:
 
 def _series(series: Series, frame: _Frame) -> Iterator[Markup]:
     places = [(WIDTH * frame.across.at(point.x), frame.y(point.y)) for point in series.points]
-    if series.style in ("line", "front", "steps"):
-        step = "L{:.1f} {:.1f}" if series.style == "line" else "H{:.1f}V{:.1f}"
+    if step := _JOINS.get(series.style):
         path = "M{:.1f} {:.1f}".format(*places[0]) + "".join(step.format(*place) for place in places[1:])
         area = tag("path", "area", d=f"{path}V{frame.height}H{places[0][0]:.1f}z") if series.style == "steps" else ""
         yield markup.stretched(frame.height, area, tag("path", "curve", markup.tooltip(series.name), d=path))
@@ -93,15 +97,25 @@ def _series(series: Series, frame: _Frame) -> Iterator[Markup]:
         return
     apart = {(x // _GRAIN, y // _GRAIN): point for (x, y), point in zip(places, series.points, strict=True)}
     for point in apart.values():
-        yield from _marker(series, point, frame)
+        yield _marker(series, point, frame)
 
 
-def _marker(series: Series, point: Point, frame: _Frame) -> Iterator[Markup]:
+def _marker(series: Series, point: Point, frame: _Frame) -> Markup:
     at, y = frame.across.at(point.x), frame.y(point.y)
     figures = f"{show(point.x, frame.across.dimension)}, {show(point.y, frame.up.dimension)}"
     words = markup.tooltip(f"{point.label or series.name}: {figures}")
-    yield tag("circle", "", words, cx=percent(at), cy=y, r=8 if series.style == "chosen" else 3.5)
-    if series.style == "chosen":
+    return tag("circle", "", words, cx=percent(at), cy=y, r=8 if series.style == "chosen" else 4)
+
+
+def _names(series: Sequence[Series], frame: _Frame) -> Iterator[Markup]:
+    """Of the chosen points, and then of a short front's, but for any that would run into an earlier one."""
+    chosen = [(p, p.label or each.name, "strong") for each in series if each.style == "chosen" for p in each.points]
+    fronts = (each.points for each in series if each.style == "front" and len(each.points) <= _MOST_NAMED)
+    taken: list[tuple[float, float, float]] = []
+    for point, name, css in (*chosen, *((p, p.label, "strong spare") for own in fronts for p in own if p.label)):
+        at, y, text = frame.across.at(point.x), frame.y(point.y), markup.shortened(name, _LONGEST_NAME)
         anchor, shift = ("end", -10) if at > 0.5 else ("start", 10)
-        label = point.label or series.name
-        yield tag("text", "strong", label, x=percent(at), dx=shift, y=y + (22 if y < 14 else -10), text_anchor=anchor)
+        left, right = sorted((at * WIDTH, at * WIDTH + math.copysign(len(text) * _LETTER, shift)))
+        if all(right < start or end < left or abs(y - level) > _LINE for start, end, level in taken):
+            taken.append((left, right, y))
+            yield tag("text", css, text, x=percent(at), dx=shift, y=y + (22 if y < 14 else -10), text_anchor=anchor)

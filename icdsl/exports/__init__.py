@@ -7,6 +7,7 @@ from types import MappingProxyType, ModuleType
 from icdsl.answer import Answer
 from icdsl.api.arguments import require
 from icdsl.base.diagnostics import Diagnostic, SpecError, suggest
+from icdsl.study.answering import best_answer
 
 __all__ = ["FORMATS", "advice", "export"]
 
@@ -15,38 +16,48 @@ FORMATS: Mapping[str, str] = MappingProxyType(
     dict.fromkeys(("megatron", "deepspeed", "torch", "hostfile"), "segment")
     | dict.fromkeys(("sglang", "vllm-ascend", "trtllm"), "place")
     | dict.fromkeys(("slurm", "kubernetes"), "allocate")
+    | {"vllm": "serve", "csv": "study"}
 )
+#: The module for a format that takes a second kind of question.
+_ALSO = {("sglang", "serve"): "sglang_servers"}
 
 
 def export(answer: Answer, to: str) -> str:
-    """The answer's plan in one of `FORMATS`, ending in a newline.
+    """The answer's plan in one of `FORMATS`, ending in a newline. That of a study is its best point's, but for "csv".
 
     Raises `SpecError`: "cannot-export" for a plan that the target cannot run, "bad-plan" for a malformed one.
     """
-    text: str = _exporter(answer, to).write(answer)
+    exporter, answer = _exporter(answer, to)
+    text: str = exporter.write(answer)
     return text
 
 
 def advice(answer: Answer, to: str) -> tuple[Diagnostic, ...]:
     """What goes with the text of `export`: notes with the flags that it needs, and warnings. It raises as that does."""
-    exporter = _exporter(answer, to)
+    exporter, answer = _exporter(answer, to)
     return tuple(exporter.advice(answer)) if hasattr(exporter, "advice") else ()
 
 
 def fits(answer: Answer, to: str) -> bool:
     """Whether the format is one for this sort of answer. Copies of experts for training have none."""
-    return answer.question == FORMATS.get(to) and not answer.facts.get("training")
+    return answer.question in _questions(to) and not answer.facts.get("training")
 
 
-def _exporter(answer: Answer, to: str) -> ModuleType:
+def _questions(to: str) -> list[str]:
+    return [kind for name, kind in (*FORMATS.items(), *_ALSO) if name == to]
+
+
+def _exporter(answer: Answer, to: str) -> tuple[ModuleType, Answer]:
+    """The format's module, and the answer that it is to write."""
     require(isinstance(answer, Answer), "answer", "an Answer", answer, 'pass `result.answers["NAME"]`')
     require(isinstance(to, str), "to", "the name of a format", to)
     if to not in FORMATS:
         remedy = suggest(to, FORMATS) or f"the formats are {', '.join(FORMATS)}"
         raise SpecError(Diagnostic("unknown-format", f"there is no format `{to}`", help=remedy))
-    if answer.question != FORMATS[to]:
-        message = f"`{to}` takes an answer to `{FORMATS[to]}`, not to `{answer.question}`"
+    answer = answer if FORMATS[to] == "study" else best_answer(answer)
+    if answer.question not in _questions(to):
+        message = f"`{to}` takes an answer to `{'` or `'.join(_questions(to))}`, not to `{answer.question}`"
         raise SpecError(Diagnostic("cannot-export", message))
     if not answer.plan:
         raise SpecError(Diagnostic("cannot-export", f"this answer is {answer.status}, and has no plan"))
-    return import_module(f"icdsl.exports.{to.replace('-', '_')}")
+    return import_module(f"icdsl.exports.{_ALSO.get((to, answer.question), to.replace('-', '_'))}"), answer

@@ -10,8 +10,8 @@ from icdsl.base.diagnostics import Diagnostic, SpecError
 from icdsl.exports.launch import read, refuse
 
 #: Launchers hand a name to ssh and to a shell, and the format has no way to quote one.
-_HOST = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
-_DEVICE = re.compile(r"(.+)/([0-9]{1,9})", re.DOTALL)
+HOST = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
+DEVICE = re.compile(r"(.+)/([0-9]{1,9})", re.DOTALL)
 
 
 def write(answer: Answer) -> str:
@@ -22,14 +22,14 @@ def write(answer: Answer) -> str:
 
 
 def _place(device: str) -> tuple[str, int]:
-    if match := _DEVICE.fullmatch(device):
+    if match := DEVICE.fullmatch(device):
         return match[1], int(match[2])
     raise SpecError(Diagnostic("bad-plan", f"{device!r} is not a device, such as 'dgx-0/3'", path="plan/stages"))
 
 
 def _objections(hosts: list[tuple[str, list[int]]]) -> Iterator[tuple[str, str]]:
     """The first node that breaks each rule."""
-    if odd := [host for host, _ in hosts if not _HOST.fullmatch(host)]:
+    if odd := [host for host, _ in hosts if not HOST.fullmatch(host)]:
         yield f"{odd[0]!r} is not a host name", 'give the nodes their real `names`, such as "gpu[001-016]"'
     remedy = "list each node's devices together and from 0, or give your launcher a host and a device for each rank"
     if parted := [host for host, count in Counter(host for host, _ in hosts).items() if count > 1]:

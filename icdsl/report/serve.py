@@ -96,7 +96,9 @@ def _curve(points: Sequence[Entry], limits: list[tuple[str, float]]) -> Section:
     times = [each["token_time"] for each in points]
     x = Axis("time per token", TIME, limits, log=max(times) > 8 * min(times))
     figures = ("token_time", "tokens_per_second_per_device", "tokens_per_second", "cost_per_million_tokens")
-    values = [[_ARRANGEMENTS[each["disaggregate"]], *(each[key] for key in figures), mix(each)] for each in points]
+    values: list[list[Any]] = [
+        [_ARRANGEMENTS[each["disaggregate"]], *(each[key] for key in figures), mix(each)] for each in points
+    ]
     rows = [
         [name, figure(time, TIME), figure(each), figure(rate), figure(cost, MONEY), replicas]
         for name, time, each, rate, cost, replicas in values

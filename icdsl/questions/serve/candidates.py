@@ -79,7 +79,8 @@ class Table:
 
     def candidate(self, row: int) -> Candidate:
         kind, concurrency, load, rate, first_token_time, token_time, _ = self.rows[row].item()
-        return Candidate(self.role, *self.kinds[kind], concurrency, load, rate, first_token_time, token_time)
+        pool, layout = self.kinds[kind]
+        return Candidate(self.role, pool, layout, concurrency, load, rate, first_token_time, token_time)
 
     def alike(self, candidate: Candidate) -> Bools:
         """The rows that differ from it only in concurrency or load."""

@@ -11,6 +11,7 @@ from icdsl.questions.serve.plan import Placed, Plan
 from icdsl.questions.serve.problem import Problem
 from icdsl.readers.survey import listed
 from icdsl.readers.transformer import Transformer
+from icdsl.spec.serve import Prefill, Serve
 
 #: A code and a message.
 Fault = tuple[str, str]
@@ -92,7 +93,7 @@ def _pins(problem: Problem, plan: Plan) -> Iterator[Fault]:
     if prefill and prefills:
         decided.append(("prefill.replicas", prefills, prefill.replicas))
     for role, layout, concurrency in dict.fromkeys((each.role, each.layout, each.concurrency) for each in plan):
-        blocks = [prefill, question] if prefill and role == "prefill" else [question]
+        blocks: list[Prefill | Serve] = [prefill, question] if prefill and role == "prefill" else [question]
         for name, value in {**asdict(layout), "concurrency": concurrency}.items():
             given = [getattr(block if name == "concurrency" else block.parallel, name, None) for block in blocks]
             decided.append((name, value, next(filter(None, given), None)))

@@ -17,7 +17,7 @@ from icdsl.questions.serve import check, comparison, shortfall
 from icdsl.questions.serve.candidates import Tables
 from icdsl.questions.serve.choice import Trial, trials, tried, verdict
 from icdsl.questions.serve.formulation import Counting
-from icdsl.questions.serve.measure import measure
+from icdsl.questions.serve.measure import Measured, measure
 from icdsl.questions.serve.plan import from_dict, to_dict
 from icdsl.questions.serve.problem import Limits, Problem, problem_of
 from icdsl.questions.serve.search import TIE, Search
@@ -61,14 +61,15 @@ def solve(question: Serve, options: Options, budget: Budget) -> Answer:
 def evaluate(question: Serve, answer: Answer, options: Options, budget: Budget) -> Answer:
     problem, plan = problem_of(question), from_dict(answer.plan)
     blank = _blank(problem)
-    answer = replace(answer, metrics=blank.metrics, assumptions=blank.assumptions, facts=_facts(problem))
+    answer = replace(answer, metrics=blank.metrics, assumptions=blank.assumptions)
     if faults := check.faults(problem, plan):
         return replace(answer, findings=(*answer.findings, *faults))
     budget.report("checking the plan")
     findings = [*answer.findings, *check.objections(problem, plan), *check.idle(problem, plan)]
     if excess := past_context(question, problem.model):
         findings.append(Finding("error", "sequence-too-long", excess))
-    return measure(problem, plan, options.exact).into(replace(answer, findings=tuple(findings)))
+    measured = measure(problem, plan, options.exact)
+    return measured.into(replace(answer, findings=tuple(findings), facts=_facts(measured)))
 
 
 def graphs(question: Serve) -> "dict[str, nx.Graph[str]]":
@@ -191,15 +192,12 @@ def _without_plan(search: Search, asked: list[Requirement], *, proved: bool) -> 
     return answer
 
 
-def _facts(problem: Problem) -> dict[str, Any]:
-    question, service = problem.question, problem.service
+def _facts(measured: Measured) -> dict[str, Any]:
+    service = measured.problem.service
     return {
         "precision": service.precision,
         "cache_precision": service.cache_precision,
-        "prompt": question.prompt,
-        "output": question.output,
-        "context": problem.model.context,
         "batch_tokens": service.engine.batch_tokens,
         "memory_share": service.engine.memory_share,
-        "device_kinds": sorted({pool.device.kind for pool in problem.services}),
+        "device_kinds": sorted({group.pool.device.kind for group in measured.groups}),
     }

@@ -58,7 +58,7 @@ def _nearest(search: Search, limit: Requirement, others: Sequence[Requirement]) 
         middle = math.sqrt(met * missed)
         met, missed = (middle, missed) if _possible(search, [*others, replace(limit, value=middle)]) else (met, middle)
     unit = Serve.METRICS[limit.metric].unit
-    step = unit * 10 ** (math.floor(math.log10(met / unit)) - 3)
+    step: float = unit * 10.0 ** (math.floor(math.log10(met / unit)) - 3)
     inner, outer = (rounded(met / step) * step for rounded in (math.floor, math.ceil))
     inner, outer = (inner, outer) if limit.relation == "<=" else (outer, inner)
     return inner if _possible(search, [*others, replace(limit, value=inner)]) else outer
@@ -80,7 +80,7 @@ def _without_limits(search: Search) -> Iterator[Finding]:
         )
     else:
         message = f"the smallest replica that fits has {sizes[0]:,} devices"
-    counts = choices(question.replicas) or choices(question.prefill and question.prefill.replicas)
+    counts = choices(question.replicas) or choices(question.prefill.replicas if question.prefill else None)
     wanted = f"{min(counts):,} such replicas" if counts else "both"
     yield Finding("error", "too-few-devices", f"{message}, and the cluster's {devices:,} cannot hold {wanted}")
 

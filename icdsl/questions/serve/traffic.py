@@ -59,7 +59,7 @@ def simulate(problem: Problem, senders: Sequence[End], receivers: Sequence[End],
     receiver = np.searchsorted(shares / shares[-1], (begins[sender] + turn / counts[sender]) % 1)
     flows = [
         (transfer, senders[i].devices[source], receivers[j].devices[target], share)
-        for transfer, (i, j) in enumerate(zip(sender, receiver, strict=True))
+        for transfer, (i, j) in enumerate(zip(sender.tolist(), receiver.tolist(), strict=True))
         for source, target, share in pieces(problem.model, senders[i].layout, receivers[j].layout)
     ]
     owner, sources, targets, parts = map(np.array, zip(*flows, strict=True))

@@ -112,6 +112,10 @@ def mean_error(logarithms: Floats) -> float:
 def _assumptions(figures: Sequence[Figure], cluster: Cluster | None, software: Software | None) -> Iterator[str]:
     if not software and not all(figure.run.engine for figure in figures):
         yield "A run that names no engine is taken to be vLLM's."
+    if not all(figure.run.precision for figure in figures):
+        yield "A run that gives no `precision` is taken to be in BF16."
+    if not all(figure.run.cache_precision for figure in figures):
+        yield "A run that gives no `cache_precision` is taken to have an FP8 cache with FP8 weights, or else 16 bits."
     if not cluster:
         yield ASSUMED
         if any(figure.run.device.upper() == "A100" for figure in figures):

@@ -1,6 +1,7 @@
 """Measured serving runs as the cost model sees them, so that they can be priced again under other constants."""
 
 import math
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -90,7 +91,7 @@ def figures_of(
                 "model": read(_model(run, declared or {})),
                 "device": _device(run, on),
                 "software": software or engine_of(run),
-                "precision": run.precision,
+                "precision": run.precision or "bf16",
                 "cache_precision": run.cache_precision or _usual_cache(run.precision),
                 "prompt": run.prompt,
                 "output": run.output,
@@ -130,6 +131,8 @@ def engine_of(run: ServingRun) -> Software:
 
 def _model(run: ServingRun, declared: Mapping[str, Block]) -> Model:
     if run.config:
+        if not os.path.exists(run.config):
+            _refuse(run, f"`{run.config}` does not exist", "name the folder of the configs with `--configs`")
         return Model(config=run.config, origin=Origin(run.span, {"config": run.span}))
     name = run.model.removeprefix("std.")
     named = declared.get(run.model) or (catalogue(name) if name in catalogue_names() else None)

@@ -12,7 +12,7 @@ from icdsl.questions.cluster import validate_network
 from icdsl.readers import nccl_tests, serving_runs
 from icdsl.spec import Cluster, Node, Software, Spec, Transport
 
-_TABLES, _RESULTS = (".csv", ".tsv"), (".json", ".jsonl")
+_TABLES = (".csv", ".tsv")
 _LOGS, _TRAINING, _SERVING = "nccl-tests logs", "training runs", "serving runs"
 #: The flags that only some kinds of file take.
 _FLAGS = {
@@ -95,7 +95,7 @@ def _kind(path: Path, text: str) -> str:
     """A file that is none of them is given to the reader that its name suggests, which says what it lacks."""
     if nccl_tests.SIGNATURE.search(text):
         return _LOGS
-    if serving_runs.holds_serving_runs(text) or path.suffix.lower() in _RESULTS:
+    if serving_runs.holds_serving_runs(path, text):
         return _SERVING
     return _TRAINING if path.suffix.lower() in _TABLES or "global_batch" in text else _LOGS
 

@@ -24,7 +24,7 @@ _SPELLINGS = table.spelt(
         "id": "name run",
         "engine": "software framework",
         "gpu": "device",
-        "model": "model_id",
+        "model": "",
         "config": "",
         "tp": "tensor tensor_parallel_size",
         "pp": "pipeline pipeline_parallel_size",
@@ -78,8 +78,8 @@ class ServingRun:
         return self.tensor * self.pipeline
 
 
-def holds_serving_runs(text: str) -> bool:
-    if _is_json(text):
+def holds_serving_runs(path: Path, text: str) -> bool:
+    if _is_json(path, text):
         return True
     header = table.find_header(text, _SPELLINGS)
     return bool(header and {"concurrency", *_MEASURING}.intersection(header.names) and "global_batch" not in text)
@@ -93,7 +93,7 @@ def read_serving_runs(
     `given` fills the columns that a run leaves blank. A run's `config` is in `configs`, or else beside the file.
     """
     text, listing, defaults = table.plain(read_text(path)), Listing(str(path)), _defaults(given or {})
-    found = _saved(text, listing) if _is_json(text) else _rows(text, listing, defaults)
+    found = _saved(text, listing) if _is_json(path, text) else _rows(text, listing, defaults)
     rows = list(islice(found, MOST_RUNS + 1))
     if len(rows) > MOST_RUNS:
         raise SpecError(Diagnostic("too-large", f"a file has at most {MOST_RUNS:,} serving runs", rows[-1].span))
@@ -107,8 +107,8 @@ def read_serving_runs(
     return runs, listing.finish().diagnostics
 
 
-def _is_json(text: str) -> bool:
-    return re.match(r'\s*(\[\s*)?\{\s*["“}]', text) is not None
+def _is_json(path: Path, text: str) -> bool:
+    return path.suffix.lower() in (".json", ".jsonl") or re.match(r'\s*(\[\s*)?\{\s*["“}]', text) is not None
 
 
 def _defaults(given: Mapping[str, str]) -> dict[str, str]:
@@ -132,7 +132,7 @@ def _rows(text: str, listing: Listing, defaults: Mapping[str, str]) -> Iterator[
 def _saved(text: str, listing: Listing) -> Iterator[table.Row]:
     """One result, a list of them, or one on each line as `--append-result` leaves them."""
     lines = [(number, line) for number, line in enumerate(text.split("\n")) if line.strip()]
-    appended = all(line.startswith("{") and line.rstrip().endswith("}") for _, line in lines)
+    appended = len(lines) > 1 and all(line.startswith("{") and line.rstrip().endswith("}") for _, line in lines)
     for number, part in islice(lines, MOST_RUNS + 1) if appended else [(0, text)]:
         document = parse_json("\n" * number + part, listing.file, finite=False)
         several = isinstance(document.value, list)
@@ -178,7 +178,7 @@ def _run(row: table.Row, folder: Path) -> ServingRun:
         row.listing.error("bad-table", message, row.span, "leave blank what was not measured")
     tensor, pipeline, expert = (row.whole(column, least=1, most=MOST_DEVICES) or 1 for column in ("tp", "pp", "ep"))
     precision, cache = (row.text(column).lower() for column in ("precision", "cache_precision"))
-    precision = _PRECISIONS.get(precision, precision) or "bf16"
+    precision = _PRECISIONS.get(precision, precision)
     if cache == "auto":
         cache = "fp16" if precision == "fp16" else "bf16"
     return ServingRun(

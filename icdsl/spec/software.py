@@ -63,7 +63,7 @@ class Software(Block):
     flash_attention: bool = setting("Whether attention is fused and causal, and stores no scores.", default=True)
     dropout: bool = setting("Whether it applies dropout, and stores the masks.", default=False)
     matmul_efficiency: float = _share("Its matrix products' rate over the device's sustained rate.", 1.0)
-    fp8_efficiency: float = _share("What is left of that share in FP8.", 1.0)
+    fp8_efficiency: float = _share("What is left of that share in FP8 or, in serving, in INT8 or FP4.", 1.0)
     cast_passes: float = setting("Times that FP8 reads or writes an activation to scale it.", default=0, minimum=0)
     attention_efficiency: float = _share("Fused attention's rate over the device's sustained rate.", 1.0)
     attention_backward: float = setting("Time of fused attention's backward pass over its forward pass.", default=2.5)
@@ -93,7 +93,9 @@ class Software(Block):
     serving: Serving | None = setting("What makes it an inference engine, for `serve` and not for a job.")
 
     def conflicts(self) -> Iterator[Diagnostic]:
+        written = self.origin.fields if self.origin else {}
         for name, field in fields_of(Software).items():
-            if self.serving and name not in _SERVING_FIELDS and getattr(self, name) != field.default:
+            given = name in written or getattr(self, name) != field.default
+            if self.serving and given and name not in _SERVING_FIELDS:
                 message = f"`{name}` describes training, and this software is a serving engine"
                 yield self.diagnostic(name, "unused-field", message, "leave it out")

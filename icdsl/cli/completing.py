@@ -41,11 +41,29 @@ def _describe(command: str, parser: ArgumentParser) -> None:
     """Tells shtab which arguments are files, and the words of those that the commands check for themselves."""
     action: Action | Any
     for action in parser._actions:
-        action.choices = _words(command, action.dest) or action.choices
-        if action.metavar == "SPEC" or (command, action.dest) == ("show", "name"):
+        words = _words(command, action.dest)
+        if (command, action.dest) in (("show", "name"), ("init", "model")):
+            action.complete = _words_or_files(f"_icdsl_{command}_files", words)
+        elif words:
+            action.choices = words
+        elif action.metavar == "SPEC":
             action.complete = shtab.glob("*.icn")
-        elif action.type is Path or action.metavar in ("FILE", "MODEL"):
+        elif action.type is Path or action.metavar == "FILE":
             action.complete = shtab.FILE
+
+
+def _words_or_files(function: str, words: list[str]) -> dict[str, Any]:
+    """shtab has a completer for either, and none for both. No word holds a character that a shell would read."""
+    listed = " ".join(words)
+    return {
+        "bash": function,
+        "zsh": function,
+        "fish": f"{listed} {shtab.FILE['fish']}",
+        "preamble": {
+            "bash": f'{function}() {{ compgen -W "{listed}" -f -- "$1"; }}',
+            "zsh": f"{function}() {{ compadd -- {listed}; _files; }}",
+        },
+    }
 
 
 def _words(command: str, argument: str) -> list[str]:

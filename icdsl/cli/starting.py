@@ -4,6 +4,7 @@ import os
 import shlex
 from argparse import ArgumentParser
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from icdsl import lang
@@ -32,14 +33,16 @@ def init(question: str | None, model: str | None, example: str | None, out: Path
         question, out = None, Path(question)
     if example is None:
         question = _one_of("question", question or "segment", QUESTIONS)
-        texts = starter(question, _model(model or QUESTIONS[question]), _target(out, question))
+        target = _target(out, question)
+        texts = starter(question, _model(model or QUESTIONS[question]), target)
         files = {path: text.encode() for path, text in texts.items()}
     elif question or model:
         raise SpecError(Diagnostic("bad-usage", "`--example` takes no question and no `--model`", help="leave one out"))
     else:
         source = EXAMPLES / f"{_one_of('example', example.removesuffix('.icn'), examples())}.icn"
-        files = _copies(source, _target(out, source.stem))
-    _create(files)
+        target = _target(out, source.stem)
+        files = _copies(source, target)
+    _create(files, target)
     spec = shlex.quote(str(next(iter(files))))
     console.say(printable(f"wrote {', '.join(map(str, files))}; next, run `icdsl plan {spec}`"))
 
@@ -75,17 +78,24 @@ def _model(name: str) -> Model:
 
 
 def _copies(source: Path, target: Path) -> dict[Path, bytes]:
-    """The example first. What it imports and reads keeps its place relative to it."""
-    others = sorted({path.resolve() for path in inputs_of(lang.load(source))} - {source.resolve()})
-    places = {source: target} | {path: target.parent / path.relative_to(source.parent.resolve()) for path in others}
-    return {place: read_bytes(path) for path, place in places.items()}
+    """The example first. It and the files that it reads keep their places relative to one another."""
+    source = source.resolve()
+    paths = dict.fromkeys([source, *sorted(path.resolve() for path in inputs_of(lang.load(source)))])
+    root = os.path.commonpath([path.parent for path in paths])
+    names = {path: path.with_name(target.name) if path == source else path for path in paths}
+    return {target.parent / name.relative_to(root): read_bytes(path) for path, name in names.items()}
 
 
-def _create(files: Mapping[Path, bytes]) -> None:
+def _create(files: Mapping[Path, bytes], target: Path) -> None:
+    """Folders are made under that of the target, which must exist."""
     for path in files:
         if os.path.lexists(path):
             message, remedy = f"`{path}` exists, and `init` replaces nothing", "name another place with `--out`"
             raise SpecError(Diagnostic("output-clash", message, Span(str(path)), remedy))
+    check_writable(target)
+    for path in files:
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
         check_writable(path)
     for path, data in files.items():
         with replacing(path) as draft:

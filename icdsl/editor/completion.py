@@ -19,7 +19,7 @@ from icdsl.lang.modules import Definition, Module
 from icdsl.lang.printing import string
 from icdsl.lang.values import Failed, List, Object
 from icdsl.spec.document import KINDS
-from icdsl.spec.schema import Field, Question, fields_of, leaves
+from icdsl.spec.schema import Block, Field, Question, fields_of, leaves
 
 Sort = Literal["keyword", "kind", "field", "metric", "choice", "unit", "name", "function", "module", "file"]
 
@@ -74,8 +74,9 @@ def _words(cursor: Cursor, module: Module) -> Iterator[Offer]:
             yield from (Offer(kind, "kind", summary(each)) for kind, each in KINDS.items())
             yield from _keywords("param", "import")
         case "head" if cursor.in_vary:
-            names = (name for name, meaning in module.names.items() if kind_declared(meaning) == "param")
-            yield from (Offer(name, "name", "param") for name in names if name not in cursor.given)
+            file = locate(reference(cursor.heads[2:]), module)[0] if cursor.heads[2:] else module
+            offers = _fitting(file.names if isinstance(file, Module) else {}, ())
+            yield from (offer for offer in offers if offer.text not in cursor.given)
         case "head" if cls:
             unset = (each for name, each in fields_of(cls).items() if each.rule.labelled or name not in cursor.given)
             yield from (Offer(field.name, "field", about_field(field)) for field in unset)
@@ -101,9 +102,9 @@ def _values(cursor: Cursor, module: Module) -> Iterator[Offer]:
     types = set(leaves(field.options)) if field else {bool, int}
     yield from (offer._replace(text=string(offer.text)) for offer in _choices(cursor, module))
     yield from (Offer(word, "keyword") for word in ("true", "false") if bool in types)
-    yield from _fitting(module.names, field)
+    yield from _fitting(module.names, blocks(field) if field else (Block,))
     if blocks(field):
-        yield from (offer._replace(text=f"std.{offer.text}") for offer in _fitting(_catalogue(), field))
+        yield from (offer._replace(text=f"std.{offer.text}") for offer in _fitting(_catalogue(), blocks(field)))
     else:
         yield from _keywords("std")
     yield from (Offer(name, "function", form) for name, form in FUNCTIONS.items() if types & {int, float})
@@ -112,10 +113,10 @@ def _values(cursor: Cursor, module: Module) -> Iterator[Offer]:
 def _members(cursor: Cursor, module: Module) -> Iterable[Offer]:
     """What may follow a dot."""
     if cursor.owner == ("std",):
-        return _fitting(_catalogue(), cursor.field, any_kind=not blocks(cursor.field))
+        return _fitting(_catalogue(), blocks(cursor.field) or (Block,))
     meaning = locate(reference(cursor.owner), module)[0]
     if isinstance(meaning, Module):
-        return _fitting(meaning.names, cursor.field, any_kind=not blocks(cursor.field))
+        return _fitting(meaning.names, blocks(cursor.field) or (Block,))
     value = value_of(cursor.owner, module) if isinstance(meaning, Definition) else None
     if isinstance(value, List):
         return (Offer(item.block.name, "name") for item in value.items if isinstance(item, Object))
@@ -127,14 +128,13 @@ def _catalogue() -> dict[str, object]:
     return {name: standard.find(name) for name in standard.index()}
 
 
-def _fitting(names: Mapping[str, object], field: Field | None, any_kind: bool = False) -> Iterator[Offer]:
-    """Params, imports, and the declarations of a kind that the field takes."""
-    wanted = blocks(field)
+def _fitting(names: Mapping[str, object], wanted: tuple[type[Block], ...]) -> Iterator[Offer]:
+    """Params, imports, and the declarations of these classes."""
     for name, meaning in names.items():
         kind = kind_declared(meaning)
         if isinstance(meaning, Module):
             yield Offer(name, "module", Path(meaning.file).name)
-        elif kind == "param" or (kind in KINDS and (any_kind or not field or issubclass(KINDS[kind], wanted))):
+        elif kind == "param" or (kind in KINDS and issubclass(KINDS[kind], wanted)):
             yield Offer(name, "name", kind)
 
 

@@ -49,8 +49,8 @@ class Cursor:
 
     @property
     def in_vary(self) -> bool:
-        """Whether its block's members are params."""
-        return self.heads == ("study", "vary")
+        """Whether its block's members are params: the file's own, or those of the import that further heads name."""
+        return self.heads[:2] == ("study", "vary")
 
     def metrics(self, module: Module | None = None) -> Mapping[str, Metric]:
         """Those of its question. A study has those of the one that it asks or, while that is unknown, of any."""

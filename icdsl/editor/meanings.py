@@ -87,8 +87,11 @@ def value_of(words: tuple[str, ...], module: Module) -> Value:
 
 def _named(cursor: Cursor) -> tuple[str, ...]:
     """The reference that ends at the cursor's word, if that is one."""
-    names = cursor.role in ("name", "base", "value") or (cursor.role == "head" and cursor.in_vary)
-    return (*cursor.owner, cursor.text) if names and cursor.sort == "word" and cursor.text else ()
+    if cursor.sort != "word" or not cursor.text:
+        return ()
+    if cursor.role == "head" and cursor.in_vary:
+        return (*cursor.heads[2:], cursor.text)
+    return (*cursor.owner, cursor.text) if cursor.role in ("name", "base", "value") else ()
 
 
 def _about_number(text: str) -> str | None:

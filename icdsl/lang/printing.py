@@ -115,11 +115,11 @@ def literal(value: Any, dimension: Dimension = units.NUMBER) -> str:
     return string(str(value)) if isinstance(value, str | PurePath) else quantity(value, dimension)
 
 
-def axes(vary: Vary) -> list[str]:
+def _axes(vary: Vary) -> list[str]:
     """The members of a study's `vary`."""
     written = {name: literal(values, vary.dimensions.get(name, units.NUMBER)) for name, values in vary.items()}
     written |= {name: written[name].replace('"', "") for name in vary.references}
-    return [f"{name} = {values}" for name, values in written.items()]
+    return [f"{name.replace('.', ' { ')} = {values}{' }' * name.count('.')}" for name, values in written.items()]
 
 
 def quantity(value: float, dimension: Dimension, choices: tuple[str, ...] = ()) -> str:
@@ -168,7 +168,7 @@ class _Printer:
             if value == before:
                 continue
             if isinstance(value, Vary):
-                yield from (f"{field.name} {{", *(f"  {axis}" for axis in axes(value)), "}")
+                yield from (f"{field.name} {{", *(f"  {axis}" for axis in _axes(value)), "}")
             elif field.rule.labelled and isinstance(value, tuple):
                 earlier = {item.name: item for item in before} if isinstance(before, tuple) else {}
                 for item in (item for item in value if item != earlier.get(item.name)):

@@ -47,10 +47,11 @@ def test_threads_get_the_answers_that_one_alone_gets(validator):
 
 
 def test_stored_answers_of_every_question_fit_the_schema(validator):
-    documents = (json.loads(path.read_text("utf-8")) for path in (ROOT / "tests").rglob("*.json"))
+    paths = (ROOT / "tests").rglob("*.json")
+    documents = (json.loads(path.read_text("utf-8")) for path in paths if "errors" not in path.parts)
     kinds = set()
     for document in (each for each in documents if isinstance(each, dict) and "answers" in each):
-        validator.validate(document)
+        validator.validate(icdsl.Result.from_dict(document).to_dict())
         kinds |= {answer["question"] for answer in document["answers"].values()}
     assert kinds == set(icdsl.answer_schema()["$defs"]["answer"]["properties"]["question"]["enum"])
 

@@ -1,6 +1,6 @@
 """`icdsl completion`. The script holds every word, so pressing Tab starts no Python."""
 
-from argparse import Action, ArgumentParser
+from argparse import ArgumentParser
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -39,8 +39,8 @@ def completion(shell: str) -> None:
 
 def _describe(command: str, parser: ArgumentParser) -> None:
     """Tells shtab which arguments are files, and the words of those that the commands check for themselves."""
-    action: Action | Any
-    for action in parser._actions:
+    actions: list[Any] = parser._actions
+    for action in actions:
         words = _words(command, action.dest)
         if (command, action.dest) in (("show", "name"), ("init", "model")):
             action.complete = _words_or_files(f"_icdsl_{command}_files", words)

@@ -73,7 +73,9 @@ def _value(name: str, spec: Spec) -> str:
 def _declarations(blocks: Mapping[str, Block]) -> str:
     """A study is nothing without its params, so it becomes a comment after the question that it asks."""
     studies = {name: block for name, block in blocks.items() if isinstance(block, Study)}
-    others = {study.ask.name or "ask": study.ask for study in studies.values()}
-    others = {**others, **{name: block for name, block in blocks.items() if name not in studies}}
+    others = {name: block for name, block in blocks.items() if name not in studies}
+    for name, study in studies.items():
+        if study.ask not in others.values():
+            others[study.ask.name if study.ask.name not in ("", *blocks, *others) else f"{name}_ask"] = study.ask
     notes = ["".join(f"# {line}\n" for line in printing.outline(study).split("\n")) for study in studies.values()]
     return formatted("\n".join([printing.resolved(others), *notes]), "the resolved spec")

@@ -30,7 +30,7 @@ def arguments(parser: ArgumentParser) -> None:
 def init(question: str | None, model: str | None, example: str | None, out: Path | None) -> None:
     """Writes all of its files, or none if any of them exists."""
     if question and question.endswith(".icn") and out is None:
-        question, out = None, Path(question)
+        out, question = Path(question), None
     if example is None:
         question = _one_of("question", question or "segment", QUESTIONS)
         target = _target(out, question)

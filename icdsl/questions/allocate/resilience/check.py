@@ -1,0 +1,177 @@
+"""The rules of stored repairs, and the figures of a plan against the previous one. Nothing is searched for."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+from icdsl.answer import Answer, Finding
+from icdsl.base import limits
+from icdsl.base.budget import Budget
+from icdsl.questions.allocate.check import Audit
+from icdsl.questions.allocate.check_domains import exceeds
+from icdsl.questions.allocate.problem import Placement, Plan, Problem
+from icdsl.questions.allocate.resilience.losses import Copy, Losses, copy_of
+from icdsl.questions.allocate.resilience.parts import part_of, settled
+from icdsl.questions.allocate.resilience.records import Repair, Shift, Unit, read_previous, repairs_in
+from icdsl.readers.survey import counted, listed
+
+#: Worths that differ by less than this share are equal but for rounding.
+_RELATIVE = 2e-9
+
+
+def with_repairs(problem: Problem, plan: Plan, answer: Answer, budget: Budget) -> Answer:
+    """`plan` keeps every rule of an allocation."""
+    if problem.question.previous:
+        answer = _against_previous(problem, plan, answer)
+    if problem.question.survive:
+        budget.report("checking the repairs")
+        answer = _against_losses(problem, plan, answer)
+    return answer
+
+
+def _against_previous(problem: Problem, plan: Plan, answer: Answer) -> Answer:
+    before = {copy_of(each): each for each in read_previous(problem.question).plan.placements}
+    moves = [
+        {"job": each.job, "task": each.task, "copy": each.copy, "from": _place(old), "to": _place(each)}
+        for each in plan.placements
+        if (old := before.get(copy_of(each))) and _place(old) != _place(each)
+    ]
+    then, now = {job for job, _, _ in before}, {each.job for each in plan.placements}
+    lost = [job.name for job in problem.jobs if job.name in then and job.name not in now]
+    findings = list(answer.findings)
+    if lost:
+        findings.append(Finding("warning", "jobs-lost", f"{counted(len(lost), 'job')} not saved: {listed(lost)}"))
+    if plan.moves:
+        findings.append(Finding("error", "bad-move", "a repair moves no running job but those of `previous`"))
+    down = {(each.cluster, each.node) for each in before.values()} - problem.host_index.keys()
+    recovery = {
+        "moves": moves,
+        "lost": lost,
+        "down": [{"cluster": cluster, "node": node} for cluster, node in sorted(down)],
+        "ended": sorted(then - {job.name for job in problem.jobs}),
+        "started": [job.name for job in problem.jobs if job.name in now and job.name not in then],
+    }
+    details = {**answer.details, "recovery": {**answer.details.get("recovery", {}), **recovery}}
+    metrics = {**answer.metrics, "moved": len(moves), "lost": len(lost)}
+    return replace(answer, metrics=metrics, details=details, findings=tuple(findings))
+
+
+def _place(placement: Placement) -> dict[str, Any]:
+    return {"cluster": placement.cluster, "node": placement.node, "devices": sorted(placement.devices)}
+
+
+def _against_losses(problem: Problem, plan: Plan, answer: Answer) -> Answer:
+    repairs, level = repairs_in(answer.plan), problem.question.survive or ""
+    proof = Proof(settled(problem, plan.moves), plan.placements, level)
+    findings = [Finding("error", "bad-repair", each) for each in islice(proof.faults(repairs), limits.ERRORS)]
+    if bare := proof.uncovered(repairs):
+        # A plan that repairs a real failure is wanted even if that has used up the spares.
+        message = (
+            f"no repair is known for the loss of {counted(len(bare), level)}: {listed(each.name for each in bare)}"
+        )
+        findings.append(Finding("warning" if problem.question.previous else "error", "unprotected", message))
+    protection = {
+        "level": level,
+        "units": len(proof.losses.nodes),
+        "loaded": len(proof.losses.loaded()),
+        "unprotected": [each._asdict() for each in bare],
+    }
+    metrics = {**answer.metrics, "repair_moves": max((len(each.moves) for each in repairs), default=0)}
+    if (plain := answer.plan.get("unprotected_worth")) is not None:
+        worth = answer.metrics[problem.question.maximize]
+        metrics["protection_cost"] = 1 - worth / plain if plain > worth * (1 + _RELATIVE) else 0.0
+    details = {**answer.details, "protection": {**answer.details.get("protection", {}), **protection}}
+    return replace(answer, metrics=metrics, details=details, findings=(*answer.findings, *findings))
+
+
+class Proof:
+    """Checks repairs against a sound plan in which no running job moves.
+
+    A repair is audited with the jobs that it moves and those that they come to share a node with. No other job can
+    break a rule that it kept before, but for the sums over a domain or over all nodes, which are checked apart.
+    """
+
+    def __init__(self, problem: Problem, placements: Sequence[Placement], level: str) -> None:
+        self._problem, self._placements = problem, placements
+        self.losses = Losses(problem, placements, level)
+        self._numbers = {job.name: at for at, job in enumerate(problem.jobs)}
+        self._lends = any(each.lend for each in problem.domains.values())
+        self._limits = [each for each in problem.question.requirements if each.metric in ("cost", "domain_load")]
+
+    def uncovered(self, repairs: Sequence[Repair]) -> list[Unit]:
+        own = (each for each in repairs if each.level == self.losses.level)
+        covered = {Unit(each.lost.cluster, name) for each in own for name in (each.lost.name, *each.alike)}
+        return [unit for unit in self.losses.loaded() if unit not in covered]
+
+    def faults(self, repairs: Sequence[Repair]) -> Iterator[str]:
+        for repair in repairs:
+            if fault := next(self._faults(repair), None):
+                yield f"in the repair for the loss of `{repair.lost.name}`, {fault}"
+
+    def _faults(self, repair: Repair) -> Iterator[str]:
+        losses, alike = self.losses, [Unit(repair.lost.cluster, name) for name in repair.alike]
+        for unit in (repair.lost, *alike):
+            if repair.level != losses.level or unit not in losses.nodes:
+                yield f"`{unit.name}` is no {losses.level} that takes work"
+        signature = losses.signature(repair.lost) if alike else None
+        yield from (f"`{unit.name}` is not like it" for unit in alike if losses.signature(unit) != signature)
+        shifts = {copy_of(each): each for each in repair.moves}
+        lost = set(losses.nodes[repair.lost])
+        nodes = lost | {(each.cluster, each.node) for each in repair.moves}
+        jobs = dict.fromkeys(
+            [*(each.job for each in repair.moves), *(e.job for n in sorted(nodes) for e in losses.on.get(n, ()))]
+        )
+        before = [each for job in jobs for each in losses.of.get(job, ())]
+        if len(shifts) < len(repair.moves) or not shifts.keys() <= set(map(copy_of, before)):
+            yield "a copy moves twice, or is not in the plan"
+        after = self._applied(before, shifts)
+        for each in (each for each in after if (each.cluster, each.node) in lost):
+            yield f"copy {each.copy} of `{each.job}.{each.task}` is on `{each.node}`"
+        yield from self._broken(before, after, shifts)
+
+    def _applied(self, placements: Sequence[Placement], shifts: Mapping[Copy, Shift]) -> list[Placement]:
+        return [
+            shifts[key].applied(each, self._problem) if (key := copy_of(each)) in shifts else each
+            for each in placements
+        ]
+
+    def _broken(self, before: list[Placement], after: list[Placement], shifts: Mapping[Copy, Shift]) -> Iterator[str]:
+        problem, index = self._problem, self._problem.host_index
+        nodes = {index[key] for each in (*before, *after) if (key := (each.cluster, each.node)) in index}
+        part = part_of(problem, nodes, {self._numbers[each.job] for each in before})
+        audit = Audit(part, Plan(tuple(after)))
+        yield from (each.message for each in audit.faults)
+        pairs = [(old, new) for old, new in zip(before, after, strict=True) if old is not new]
+        abroad = any(old.domain != new.domain or (not old.domain and old.cluster != new.cluster) for old, new in pairs)
+        timed = problem.question.maximize == "value" and any(each is not None for each in part.speeds)
+        if timed or (abroad and self._lends):
+            earlier = Audit(part, Plan(tuple(before)))
+            for job, value in earlier.values.items() if timed else ():
+                if audit.values[job] < value * (1 - _RELATIVE):
+                    yield f"`{part.jobs[job].name}` runs more slowly"
+            yield from self._over_lent(earlier.lent, audit.lent)
+        if self._limits and (abroad or any(self._type(old) != self._type(new) for old, new in pairs)):
+            metrics = self._audited(self._applied(self._placements, shifts)).metrics()
+            for each in (each for each in self._limits if not each.holds(metrics.get(each.metric, 0))):
+                yield f"`{each.name}` does not hold"
+
+    def _type(self, placement: Placement) -> object:
+        host = self._problem.hosts[self._problem.host_index[placement.cluster, placement.node]]
+        return [host.devices[at] for at in placement.devices[:1]]
+
+    def _audited(self, placements: Sequence[Placement]) -> Audit:
+        admitted = [at for at, job in enumerate(self._problem.jobs) if job.name in self.losses.of]
+        return Audit(part_of(self._problem, range(len(self._problem.hosts)), admitted), Plan(tuple(placements)))
+
+    @cached_property
+    def _lent(self) -> dict[tuple[str, str], float]:
+        return self._audited(self._placements).lent
+
+    def _over_lent(self, before: dict[tuple[str, str], float], after: dict[tuple[str, str], float]) -> Iterator[str]:
+        for (name, resource), amount in after.items():
+            most = getattr(self._problem.domains[name].lend, resource, None)
+            total = self._lent.get((name, resource), 0) + amount - before.get((name, resource), 0)
+            if most is not None and exceeds(total, most):
+                yield f"the domain `{name}` lends more `{resource}` than it is willing to"

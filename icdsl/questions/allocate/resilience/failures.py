@@ -1,0 +1,129 @@
+"""From the names in `failed` to the nodes and devices that they stand for."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from icdsl.base import hostlist
+from icdsl.base.diagnostics import Diagnostic, raise_errors, suggest
+from icdsl.questions.allocate.problem import Plan, Site
+from icdsl.spec import Allocate
+from icdsl.spec.domain import Domain
+from icdsl.trust import identifiers
+from icdsl.trust.holdings import Holding, Resource
+
+_FORMS = 'write a host range, a device such as "dgx-0/3", a leaf, a pod, a cluster, a domain or an identifier'
+
+
+class Part(NamedTuple):
+    """A node, or one of its devices."""
+
+    cluster: str
+    node: str
+    device: int | None = None
+
+
+def failed_parts(question: Allocate, sites: Sequence[Site], previous: Plan) -> set[Part]:
+    """A node that only the previous plan still knows may be named too. Raises `SpecError`."""
+    names = _Names(question, sites, previous)
+    parts, faults = set[Part](), list[Diagnostic]()
+    for text in question.failed:
+        try:
+            parts.update(names.parts(text.strip()))
+        except _NamingError as error:
+            faults.append(question.diagnostic("failed", *error.args))
+    raise_errors(faults)
+    return parts
+
+
+def identified_parts(question: Allocate, sites: Sequence[Site], wanted: Collection[str]) -> dict[str, list[Part]]:
+    """What lies at or beneath each of these identifiers."""
+    found: dict[str, list[Part]] = {each: [] for each in wanted}
+    above = {each for identifier in wanted for each in identifiers.lineage(identifier)}
+    for site in sites if wanted else ():
+        holding = Holding(_authority(question, site), site.cluster, ())
+        for host in (*site.hosts, *site.left_out):
+            for spelling in holding.spellings(Resource("", host)):
+                named = [(each, Part(site.name, host.name)) for each in identifiers.lineage(spelling)]
+                for at, device in enumerate(host.devices if spelling in above else ()):
+                    own = identifiers.of_device(spelling, device.kind, at)
+                    named += [(each, Part(site.name, host.name, at)) for each in (own, own.rpartition("/")[0])]
+                for identifier, part in named:
+                    found.get(identifier, []).append(part)
+    return found
+
+
+def _authority(question: Allocate, site: Site) -> str:
+    domains = (each for each in question.on if isinstance(each, Domain))
+    own = (each.authority for each in domains if site.domain == (each.name or each.authority))
+    return next(own, None) or identifiers.local_authority(site.cluster.name)
+
+
+class _NamingError(Exception):
+    """A diagnostic's code, message and remedy."""
+
+
+class _Names:
+    def __init__(self, question: Allocate, sites: Sequence[Site], previous: Plan) -> None:
+        #: For each name, the nodes of each thing that has it, by the words for that thing.
+        self._meanings: dict[str, dict[str, list[Part]]] = defaultdict(lambda: defaultdict(list))
+        self._devices: dict[Part, int] = {}
+        for site in sites:
+            authority = _authority(question, site)
+            for host in (*site.hosts, *site.left_out):
+                part = Part(site.name, host.name)
+                self._devices[part] = len(host.devices)
+                for level, name in (("node", host.name), ("leaf", host.leaf), ("pod", host.pod)):
+                    self._add(level, name, part)
+                self._meanings[site.name]["a cluster"].append(part)
+                for name in dict.fromkeys((site.domain, authority)) if site.domain else ():
+                    self._meanings[name]["a domain"].append(part)
+        gone = {Part(each.cluster, each.node): each.domain for each in previous.placements}
+        gone = {part: domain for part, domain in gone.items() if part not in self._devices}
+        for part, domain in gone.items():
+            self._add("node", part.node, part)
+            for name in (name for name in (part.cluster, domain) if name and name not in self._meanings):
+                self._meanings[name]["what is gone"].append(part)
+        wanted = [text.strip() for text in question.failed if "://" in text and not identifiers.fault(text.strip())]
+        self._identified = identified_parts(question, sites, wanted)
+        for site in sites if wanted else ():
+            for part in (part for part in gone if part.cluster == site.name):
+                self._identified.get(identifiers.of_node(_authority(question, site), part.node), []).append(part)
+
+    def _add(self, level: str, name: str | None, part: Part) -> None:
+        for spelling in () if name is None else (name, f"{part.cluster}:{name}"):
+            self._meanings[spelling][f"a {level} of `{part.cluster}`"].append(part)
+
+    def parts(self, text: str) -> Iterator[Part]:
+        if "://" in text:
+            if fault := identifiers.fault(text):
+                raise _NamingError("malformed-identifier", f"`{text}` is no identifier: {fault}")
+            if not self._identified[text]:
+                raise _NamingError("unknown-node", f"nothing that the question is `on` has the identifier `{text}`")
+            yield from self._identified[text]
+        elif text in self._meanings:
+            yield from self._named(text)
+        else:
+            cluster, colon, rest = text.partition(":")
+            prefix = cluster + colon if colon and cluster in self._meanings else ""
+            try:
+                names = hostlist.expand(rest.strip() if prefix else text)
+            except ValueError as error:
+                raise _NamingError("bad-host-range", f"`{text}` is no host range: {error}", _FORMS) from None
+            for name in names:
+                yield from self._named(prefix + name)
+
+    def _named(self, name: str) -> Sequence[Part]:
+        node, _, index = name.rpartition("/")
+        if name not in self._meanings and node in self._meanings and index.isdecimal() and len(index) < 10:
+            parts = self._named(node)
+            if len(parts) > 1 or int(index) >= self._devices.get(parts[0], int(index) + 1):
+                raise _NamingError("unknown-node", f"`{node}` is no node with a device {index}")
+            return [parts[0]._replace(device=int(index))]
+        if not (meanings := self._meanings.get(name)):
+            raise _NamingError("unknown-node", f"nothing is named `{name}`", suggest(name, self._meanings) or _FORMS)
+        first, *others = meanings.values()
+        if any(other != first for other in others):
+            remedy = f'write its cluster before it, as in "{first[0].cluster}:{name}", or give its identifier or nodes'
+            raise _NamingError("ambiguous-failure", f"`{name}` is {' and '.join(list(meanings)[:3])}", remedy)
+        return first

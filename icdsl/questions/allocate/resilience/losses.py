@@ -1,0 +1,145 @@
+"""What can be lost at once, and which losses are the same but for names.
+
+Two units are *alike* if swapping them, node for node and with the jobs that lie wholly inside them, leaves the problem
+and the plan as they were. The same swap then turns a repair of the one into a repair of the other.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+from icdsl.questions.allocate.problem import Placement, Problem, Site
+from icdsl.questions.allocate.resilience.records import Shift, Unit
+from icdsl.readers.survey import in_natural_order
+from icdsl.spec import Job
+from icdsl.spec.hosts import Host
+from icdsl.spec.job import LEVELS
+
+#: A node by the names of its cluster and itself, and a copy by its job, its task and its number.
+Node = tuple[str, str]
+Copy = tuple[str, str, int]
+
+
+def unit_of(level: str, site: Site, host: Host) -> Unit:
+    if level == "domain" and site.domain:
+        return Unit(None, site.domain)
+    return Unit(site.name, {"node": host.name, "leaf": host.leaf, "pod": host.pod}.get(level) or site.name)
+
+
+def copy_of(placement: Placement | Shift) -> Copy:
+    return placement.job, placement.task, placement.copy
+
+
+class _Contents(NamedTuple):
+    """In an order that alike units share: the copies on each node, and the jobs that lie wholly inside."""
+
+    copies: list[list[Placement]]
+    inner: dict[str, int]
+
+
+class Losses:
+    """The units of one level under a plan. With `failed`, nodes that are down for that reason are still in them."""
+
+    def __init__(self, problem: Problem, placements: Iterable[Placement], level: str, failed: str = "") -> None:
+        self._problem, self.level = problem, level
+        self._numbers = {job.name: at for at, job in enumerate(problem.jobs)}
+        self.on: dict[Node, list[Placement]] = defaultdict(list)
+        self.of: dict[str, list[Placement]] = defaultdict(list)
+        for each in placements:
+            self.on[each.cluster, each.node].append(each)
+            self.of[each.job].append(each)
+        self._members: dict[Unit, list[tuple[Site, Host]]] = defaultdict(list)
+        for site in problem.sites:
+            for host in (*site.hosts, *(each for each in site.left_out if each.down == failed)):
+                self._members[unit_of(level, site, host)].append((site, host))
+        for members in (members for members in self._members.values() if len(members) > 1):
+            members.sort(key=lambda pair: (pair[0].name, in_natural_order(pair[1].name)))
+        #: The nodes of each unit, in the order in which a swap pairs them.
+        self.nodes = {unit: [(site.name, host.name) for site, host in own] for unit, own in self._members.items()}
+        self._outlines: dict[Hashable, int] = {}
+        self._outline_of: dict[str, int] = {}
+
+    def loaded(self) -> list[Unit]:
+        """The units that hold a copy. The loss of another needs no repair."""
+        return [unit for unit, nodes in self.nodes.items() if any(node in self.on for node in nodes)]
+
+    def classes(self, units: Iterable[Unit]) -> list[list[Unit]]:
+        found: dict[Hashable, list[Unit]] = defaultdict(list)
+        for unit in units:
+            found[self.signature(unit)].append(unit)
+        return list(found.values())
+
+    def signature(self, unit: Unit) -> Hashable:
+        """Equal only for units that are alike."""
+        contents, members = self._contents(unit), self._members[unit]
+        # A zone that lies inside the unit is known by its place there, and one that holds the unit by its name.
+        inside = [level for level in self._heeded if LEVELS.index(level) <= LEVELS.index(self.level)]
+        places: dict[Hashable, int] = {}
+
+        def zone(level: str, site: Site, host: Host) -> Hashable:
+            own = unit_of(level, site, host)
+            return places.setdefault((level, own), len(places)) if level in inside else own
+
+        def role(each: Placement) -> Hashable:
+            job = (contents.inner[each.job], self._outline(each.job)) if each.job in contents.inner else each.job
+            return job, each.task, each.devices
+
+        return tuple(
+            (site.name, _nameless(host), *(zone(level, site, host) for level in self._heeded), *map(role, copies))
+            for (site, host), copies in zip(members, contents.copies, strict=True)
+        )
+
+    def swapped(self, moves: Sequence[Shift], one: Unit, other: Unit) -> list[Shift]:
+        """The repair of `other`, from that of a unit that is alike."""
+        mine, theirs = self._contents(one), self._contents(other)
+        nodes = dict(zip(self.nodes[one], self.nodes[other], strict=False))
+        copies = {
+            copy_of(first): copy_of(second)
+            for own, like in zip(mine.copies, theirs.copies, strict=False)
+            for first, second in zip(own, like, strict=False)
+        }
+        nodes |= {second: first for first, second in nodes.items()}
+        copies |= {second: first for first, second in copies.items()}
+        return [
+            Shift(*copies.get(copy_of(each), copy_of(each)), *nodes.get(node, node), each.devices)
+            for each in moves
+            for node in [(each.cluster, each.node)]
+        ]
+
+    @cached_property
+    def _heeded(self) -> list[str]:
+        """The levels between node and cluster of which some rule speaks. The others tell no nodes apart."""
+        jobs = self._problem.jobs
+        named = {job.within for job in jobs} | {tasks.apart for job in jobs for tasks in job.tasks}
+        return [level for level in ("leaf", "pod") if level in named]
+
+    def _contents(self, unit: Unit) -> _Contents:
+        copies = [
+            sorted(self.on.get(node, ()), key=lambda each: (each.devices, each.task, self._outline(each.job)))
+            for node in self.nodes[unit]
+        ]
+        counts: dict[str, int] = defaultdict(int)
+        for each in (each for own in copies for each in own):
+            counts[each.job] += 1
+        inner = [job for job, count in counts.items() if count == len(self.of[job])]
+        return _Contents(copies, {job: at for at, job in enumerate(inner)})
+
+    def _outline(self, name: str) -> int:
+        """A number that is equal for jobs which every rule treats the same."""
+        if name not in self._outline_of:
+            at = self._numbers.get(name)
+            key = None if at is None else (_rules(self._problem.jobs[at]), id(self._problem.speeds[at]))
+            self._outline_of[name] = self._outlines.setdefault(key, len(self._outlines))
+        return self._outline_of[name]
+
+
+def _rules(job: Job) -> Hashable:
+    """All of a job but what bears on no repair, so that a field that is added later tells jobs apart."""
+    return tuple(value for name, value in vars(job).items() if name not in ("name", "origin", "priority", "time_limit"))
+
+
+def _nameless(host: Host) -> Host:
+    running = tuple(replace(each, name="") for each in host.running)
+    return replace(host, name="", leaf=None, pod=None, down=None, running=running)

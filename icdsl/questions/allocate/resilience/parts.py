@@ -1,0 +1,33 @@
+"""A few nodes and jobs of a problem as a problem of their own, and a problem once its running jobs have moved."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from icdsl.questions.allocate.problem import Move, Problem
+from icdsl.questions.allocate.resilience.aftermath import holding, with_moves
+from icdsl.spec.hosts import Host, Tenant
+
+
+def settled(problem: Problem, moves: Sequence[Move] = ()) -> Problem:
+    """With these moves made and no more allowed, and with only those requirements that also bind a repair."""
+    limits = [each for each in problem.question.requirements if each.relation == "<="]
+    kept = tuple(each for each in limits if each.metric in ("cost", "domain_load", "devices", "admitted"))
+    question = replace(problem.question, moves=None, requirements=kept)
+    return replace(problem, question=question, sites=with_moves(problem.sites, moves)[0])
+
+
+def part_of(
+    problem: Problem, nodes: Iterable[int], jobs: Iterable[int], others: Mapping[int, Sequence[Tenant]] | None = None
+) -> Problem:
+    """Nodes and jobs keep their order. `others` run on the nodes too. A rule that sums over nodes sees only these."""
+    hosts: dict[str, list[Host]] = defaultdict(list)
+    for node in sorted(nodes):
+        host = problem.hosts[node]
+        hosts[problem.host_sites[node].name].append(holding(host, others[node]) if others and node in others else host)
+    sites = tuple(
+        replace(site, hosts=tuple(hosts[site.name]), left_out=()) for site in problem.sites if site.name in hosts
+    )
+    chosen = sorted(jobs)
+    queue, speeds = tuple(problem.jobs[at] for at in chosen), tuple(problem.speeds[at] for at in chosen)
+    return replace(problem, sites=sites, jobs=queue, speeds=speeds)

@@ -1,0 +1,55 @@
+"""The mistakes in `survive`, `previous` and `failed`."""
+
+from collections.abc import Iterator, Sequence
+
+from icdsl.base.diagnostics import Diagnostic, SpecError
+from icdsl.questions.allocate.problem import Plan, Site
+from icdsl.questions.allocate.resilience.failures import failed_parts
+from icdsl.questions.allocate.resilience.records import read_previous
+from icdsl.spec import Allocate, Job
+
+#: The field without which each metric does not exist.
+_NEEDS = {"lost": "previous", "protection_cost": "survive", "repair_moves": "survive"}
+
+
+def validate_resilience(question: Allocate, sites: Sequence[Site], jobs: Sequence[Job]) -> Iterator[Diagnostic]:
+    for each in question.requirements:
+        if each.metric in _NEEDS and not getattr(question, _NEEDS[each.metric]):
+            message = f"there is no `{each.metric}` without `{_NEEDS[each.metric]}`"
+            yield each.diagnostic("metric", "missing-field", message, f"give the question `{_NEEDS[each.metric]}`")
+    yield from _level(question, sites)
+    try:
+        previous = read_previous(question).plan
+        if question.failed:
+            failed_parts(question, sites, previous)
+    except SpecError as error:
+        yield from error.diagnostics
+        return
+    if question.previous:
+        yield from _earlier(question, previous, sites, jobs)
+
+
+def _level(question: Allocate, sites: Sequence[Site]) -> Iterator[Diagnostic]:
+    level = question.survive
+    blind = ((site, host) for site in sites for host in site.hosts if not getattr(host, level or "", True))
+    if level in ("leaf", "pod") and (first := next(blind, None)):
+        message = f"nothing says which {level} the node `{first[1].name}` of `{first[0].name}` is in"
+        remedy = "give the cluster a `fabric`, or an inventory that has its topology"
+        yield question.diagnostic("survive", "no-topology", message, remedy)
+
+
+def _earlier(question: Allocate, previous: Plan, sites: Sequence[Site], jobs: Sequence[Job]) -> Iterator[Diagnostic]:
+    """A plan for other jobs or other clusters is most likely the wrong file."""
+    for word, then, now in (
+        ("jobs", {each.job for each in previous.placements}, {job.name for job in jobs}),
+        ("clusters", {each.cluster for each in previous.placements}, {site.name for site in sites}),
+    ):
+        if then and then.isdisjoint(now):
+            message = f"this question has none of the {word} of the previous plan, such as `{min(then)}`"
+            yield question.diagnostic("previous", "bad-previous", message, "is it the right file?", "warning")
+    if question.moves and any(each.movable for site in sites for host in site.hosts for each in host.running):
+        message, remedy = (
+            "a repair moves no running job but those of `previous`",
+            "limit it with `require NAME: moved <= N`",
+        )
+        yield question.diagnostic("moves", "unused-field", message, remedy, "warning")

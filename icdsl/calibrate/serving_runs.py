@@ -1,7 +1,6 @@
 """Measured serving runs as the cost model sees them, so that they can be priced again under other constants."""
 
 import math
-import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -30,6 +29,7 @@ ENGINES = {r"vllm": "vllm", r"sglang": "sglang", r"trt|tensorrt|\bnim\b": "trtll
 TOKEN, RATE, UNLOADED, LOADED = "Time per token", "Throughput", "First token, unloaded", "First token, under load"
 #: What each figure weighs in a fit. Throughput mostly repeats the time per token, and a wait under load is erratic.
 WEIGHTS = {TOKEN: 1.0, RATE: 0.3, UNLOADED: 0.7, LOADED: 0.15}
+_ELSEWHERE = "name the folder of the configs with `--configs`"
 
 
 class Sweep:
@@ -102,7 +102,10 @@ def figures_of(
                 sweeps[key] = Sweep(service, layout, links_of(network_of(on), np.arange(run.devices), layout))
             sweeps[key].runs.append(run)
         except SpecError as error:
-            errors += error.diagnostics
+            errors += (
+                replace(each, help=each.help or _ELSEWHERE) if each.code == "missing-file" else each
+                for each in error.diagnostics
+            )
     raise_errors(_each_once(errors))
     return [
         Figure(sweep, index, metric)
@@ -131,8 +134,6 @@ def engine_of(run: ServingRun) -> Software:
 
 def _model(run: ServingRun, declared: Mapping[str, Block]) -> Model:
     if run.config:
-        if not os.path.exists(run.config):
-            _refuse(run, f"`{run.config}` does not exist", "name the folder of the configs with `--configs`")
         return Model(config=run.config, origin=Origin(run.span, {"config": run.span}))
     name = run.model.removeprefix("std.")
     named = declared.get(run.model) or (catalogue(name) if name in catalogue_names() else None)

@@ -18,9 +18,9 @@ from pathlib import Path
 import numpy as np
 
 from icdsl import catalogue
+from icdsl.calibrate.fitting import Case, Constant, Values, fit
 from icdsl.calibrate.serving import DEVICE, ENGINE, mean_error
 from icdsl.calibrate.serving_runs import ENGINES, WEIGHTS, Figure, figures_of, weights_of
-from icdsl.calibrate.training_fit import Case, Constant, Values, fit
 from icdsl.cost.serving.replica import Replica
 from icdsl.cost.split import Floats
 from icdsl.readers.serving_runs import read_serving_runs

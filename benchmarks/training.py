@@ -14,8 +14,8 @@ import numpy as np
 from training_tables import Published, Table, tables
 
 from icdsl import catalogue
+from icdsl.calibrate.fitting import Constant, fit
 from icdsl.calibrate.training import DEVICE_TIME, SOFTWARE_TIME
-from icdsl.calibrate.training_fit import Constant, fit
 from icdsl.questions.segment.measure import measure
 
 RANGES = {**DEVICE_TIME, **SOFTWARE_TIME}

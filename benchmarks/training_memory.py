@@ -14,8 +14,8 @@ import numpy as np
 from training_tables import Published, bloom, published
 
 from icdsl import catalogue
+from icdsl.calibrate.fitting import fit, starting_values
 from icdsl.calibrate.training import SOFTWARE_MEMORY
-from icdsl.calibrate.training_fit import fit, starting_values
 from icdsl.calibrate.training_runs import Rerun, mistakes
 from icdsl.questions.trainer import DEFAULT_RESERVE
 from icdsl.readers.runs import read_runs

@@ -11,8 +11,8 @@ from typing import NoReturn
 import numpy as np
 
 from icdsl.base.diagnostics import Diagnostic, SpecError, raise_errors, suggest
+from icdsl.calibrate.fitting import Case, Values, tuned
 from icdsl.calibrate.servers import dgx_cluster
-from icdsl.calibrate.training_fit import Case, Values, tuned
 from icdsl.collectives import Network
 from icdsl.cost.serving.links import Links, links_of
 from icdsl.cost.serving.replica import Load, Replica

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from icdsl.base.diagnostics import raise_errors
+from icdsl.calibrate.fitting import FOLDS, Case, Ranges, Values, fit, measured_name, moved, starting_values, tuned
 from icdsl.calibrate.servers import ASSUMED, dgx_cluster
-from icdsl.calibrate.training_fit import FOLDS, Case, Ranges, Values, fit, measured_name, moved, starting_values, tuned
 from icdsl.calibrate.training_runs import Rerun, mistakes
 from icdsl.lang import catalogue
 from icdsl.lang.printing import comment, declarations

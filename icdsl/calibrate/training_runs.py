@@ -7,7 +7,7 @@ import numpy as np
 
 from icdsl.base.budget import Budget
 from icdsl.base.diagnostics import Diagnostic
-from icdsl.calibrate.training_fit import Case, Values, tuned
+from icdsl.calibrate.fitting import Case, Values, tuned
 from icdsl.cost.split import table
 from icdsl.questions.segment import estimate
 from icdsl.questions.segment.candidates import layouts

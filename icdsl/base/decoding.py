@@ -1,6 +1,7 @@
-"""Bytes to text, in the encodings that editors and shells save."""
+"""Bytes to text, in the encodings that editors and shells save; and text as it was before it was pasted."""
 
 import codecs
+import re
 
 from icdsl.base.diagnostics import Diagnostic, Span, SpecError
 
@@ -21,6 +22,14 @@ _BINARY = {
     b"\x93NUMPY": ("a NumPy array", "name a plain text file"),
 }
 _SAMPLE_BYTES = 4096
+
+#: Spaces that do not break or have another width, and marks that have no width at all.
+_SPACES = dict.fromkeys((0xA0, *range(0x2000, 0x200B), 0x202F, 0x205F, 0x3000), " ")
+_SPACES |= dict.fromkeys((0x200B, 0x200E, 0x200F, 0x2060, 0xFEFF), "")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*+m")
+#: A pair of curly quotes, either of which an editor may have left straight.
+CURLY_QUOTED = r'[“”„][^“”„"\n]*+[“”"]'
+_PASTED = re.compile(rf'(?P<string>"[^"\n]*+")|(?P<curly>{CURLY_QUOTED}|"[^“”„"\n]*+”)|[^\0-\x7f“”„]++')
 
 
 def decode(data: bytes, file: str) -> str:
@@ -50,6 +59,31 @@ def decode(data: bytes, file: str) -> str:
 def plain_lines(text: str) -> str:
     """Text with no byte-order mark, and with `\\n` for every line end."""
     return text.lstrip("\ufeff").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def plain_spaces(text: str) -> str:
+    """Text with ordinary spaces, and without invisible marks."""
+    return text if text.isascii() else text.translate(_SPACES)
+
+
+def without_colours(text: str) -> str:
+    return _COLOUR.sub("", text)
+
+
+def plain_text(text: str) -> str:
+    """What a command printed, without what a terminal or a word processor added. Straight quotes keep their text.
+
+    >>> plain_text('Name=“a”\\xa0Note="“b”\\xa0"')
+    'Name="a" Note="“b”\\xa0"'
+    """
+    text = without_colours(text)
+    return text if text.isascii() else _PASTED.sub(_as_typed, text)
+
+
+def _as_typed(match: re.Match[str]) -> str:
+    if match.lastgroup == "string":
+        return match[0]
+    return plain_spaces(f'"{match[0][1:-1]}"' if match.lastgroup == "curly" else match[0])
 
 
 def _unmarked_encoding(data: bytes) -> str:

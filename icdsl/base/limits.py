@@ -25,3 +25,8 @@ SMALLEST_NUMBER = 1e-30
 LARGEST_INTEGER = 2**53
 #: Errors after which a spec is read no further.
 ERRORS = 200
+#: Lines of a table, blank ones included, and the cells in all of them.
+TABLE_LINES = 4_000_000
+TABLE_CELLS = 40_000_000
+#: Lines of what a command printed, such as `ibnetdiscover`.
+PRINTED_LINES = 10_000_000

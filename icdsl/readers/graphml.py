@@ -4,12 +4,16 @@ import re
 from dataclasses import dataclass, field
 from xml.parsers import expat
 
+from icdsl.base.decoding import plain_text
 from icdsl.base.diagnostics import Diagnostic, Span, SpecError
 
 SIGNATURE = re.compile(r"<(?:\w+:)?graphml[\s>]")
 
 MOST_ELEMENTS = 3_000_000
 DEEPEST = 100
+
+#: One with a value in single quotes is not matched, since that may hold any character.
+_TAG = re.compile(r'<(?!!)(?:"[^"<>]*+"|[^<>\'])*+>')
 
 
 @dataclass(slots=True)
@@ -32,7 +36,8 @@ class Graph:
 
 
 def parse_graphml(text: str, file: str) -> Graph:
-    return _Parser(text, file).parse()
+    """Curly quotes and odd spaces inside a tag's markup are read as plain ones. Text between tags is left alone."""
+    return _Parser(text if text.isascii() else _TAG.sub(lambda tag: plain_text(tag[0]), text), file).parse()
 
 
 class _Parser:

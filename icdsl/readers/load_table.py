@@ -1,26 +1,26 @@
 """Expert loads as a table: a column for each expert, or a row for each with its count. docs/loads.md has both."""
 
-import csv
 import math
 import re
-import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
+from icdsl.base import tables
 from icdsl.base.diagnostics import Diagnostic, Span, SpecError
+from icdsl.base.numerals import Ambiguous, Numerals, usual_marks
+from icdsl.base.tables import Row
 from icdsl.readers.tensors import MOST_VALUES
 from icdsl.spec.model import MOST_LAYERS
 
 _EXPERT = re.compile(r"(?:e|exp|expert)?(\d{1,9})")
-_NUMERIC = re.compile(r"[-+\u2212(]?[.,]?\d[\d.,' \u2019]*(e[-+]?\d+)?\)?|[-+]?(nan|inf)", re.IGNORECASE)
-_SPACING = re.compile(r"[' \u2019]")
-_TOTALS = ("total", "totals", "sum", "grandtotal", "mean", "average")
+_NUMERIC = re.compile(r"[-+\u2212(]?[.,]?\d[\d.,'\s\u2019]*+(e[-+]?\d+)?\)?|[-+]?(nan|inf)", re.IGNORECASE)
+_AVERAGES = ("mean", "average")
 _ROLES = {
     "layer": ("layer", "block", "moelayer"),
     "window": ("window", "step", "iteration", "iter", "domain", "dataset", "workload"),
@@ -28,14 +28,6 @@ _ROLES = {
     "expert": ("expert", "logicalexpert"),
     "count": ("count", "load", "token", "tokencount", "numtoken", "logicalcount", "hit", "value"),
 }
-
-
-class _Row(NamedTuple):
-    span: Span
-    cells: list[str]
-
-    def at(self, column: int | None) -> str:
-        return self.cells[column] if column is not None and column < len(self.cells) else ""
 
 
 @dataclass(frozen=True)
@@ -50,10 +42,10 @@ class _Columns:
 
 def read_table(text: str, file: str) -> tuple[NDArray[np.float64], bool]:
     """Loads [window, source, layer, expert], and whether the table numbers its layers. Raises `SpecError`."""
-    rows, delimiter = _rows(text, file)
-    columns, rows = _columns(rows, file)
+    separator = tables.separator_of(text)
+    columns, rows = _columns(list(tables.rows(text, file, separator, "bad-loads")), file)
     roles = columns.roles
-    number = _number_reader(rows, columns.values, delimiter)
+    numerals = _numerals([cell for row in rows for cell in _values(row, columns)], separator)
     windows = _windows(rows, columns)
     sources = _places([row.at(roles.get("source")) for row in rows])
     experts = [_index(row, roles["expert"], "expert") if "expert" in roles else 0 for row in rows]
@@ -77,7 +69,7 @@ def read_table(text: str, file: str) -> tuple[NDArray[np.float64], bool]:
             message = f"layer {layer} has {len(row.cells)} cells, where the others have {columns.width}"
             _refuse(row.span, message, "give every expert a count, with 0 for none" if short else None)
         for index, column in enumerate(columns.values, expert):
-            counts[window, source, layer, index] = number(row, column, f"layer {layer}, expert {index}")
+            counts[window, source, layer, index] = _load(numerals, row, column, layer, index)
     named = sorted(set(layers))
     present = {(window, layer) for window, _, layer, _ in seen}
     for window, row in dict(zip(windows, rows, strict=True)).items():
@@ -87,33 +79,11 @@ def read_table(text: str, file: str) -> tuple[NDArray[np.float64], bool]:
     return counts, "layer" in roles
 
 
-def _rows(text: str, file: str) -> tuple[list[_Row], str]:
-    """The lines that are not blank, less the blank cells that end them, and what parts the cells."""
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip(' \t,;"')]
-    lines = [(number, line) for number, line in lines if not line.lstrip(' "').startswith(("#", "sep="))]
-    sample = [line.strip() for _, line in lines[-200:]]
-    delimiter = next((mark for mark in "\t;|," if 2 * sum(mark in line for line in sample) > len(sample)), " ")
-    rows = []
-    for number, line in lines:
-        span = Span(file, number, 1, len(line), text)
-        try:
-            spaced = delimiter == " "
-            cells = line.split() if spaced else next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        except csv.Error as error:
-            _refuse(span, f"this is not CSV: {error}")
-        cells = [(cell if cell.isascii() else unicodedata.normalize("NFKC", cell)).strip() for cell in cells]
-        while cells and not cells[-1]:
-            cells.pop()
-        if cells:
-            rows.append(_Row(span, cells))
-    return rows, delimiter
-
-
 def _word(cell: str) -> str:
     return re.sub(r"[\W_]", "", cell.lower())
 
 
-def _columns(rows: list[_Row], file: str) -> tuple[_Columns, list[_Row]]:
+def _columns(rows: list[Row], file: str) -> tuple[_Columns, list[Row]]:
     """What the columns mean, and the rows of data. Titles, notes, totals and repeats of the header are passed over."""
     for place, row in enumerate(rows):
         if columns := _header(row, more=place + 1 < len(rows)):
@@ -136,13 +106,14 @@ def _columns(rows: list[_Row], file: str) -> tuple[_Columns, list[_Row]]:
     return _Columns({"layer": blank} if labelled else {}, [], list(range(blank + labelled, width)), width), data
 
 
-def _is_data(row: _Row, width: int | None = None) -> bool:
+def _is_data(row: Row, width: int | None = None) -> bool:
     numbers = sum(1 for cell in row.cells if _NUMERIC.fullmatch(cell))
     prose = 2 * numbers < sum(map(bool, row.cells)) and numbers < 2 and len(row.cells) != width
-    return not prose and not any(_word(cell) in _TOTALS for cell in row.cells[:3] if cell[:1].isalpha())
+    sums = any(tables.is_total(cell) or cell.lower().rstrip(":") in _AVERAGES for cell in row.cells[:3])
+    return not prose and not sums
 
 
-def _header(row: _Row, *, more: bool) -> _Columns | None:
+def _header(row: Row, *, more: bool) -> _Columns | None:
     words = [_word(cell) for cell in row.cells]
     roles: dict[str, int] = {}
     for column, word in enumerate(words):
@@ -169,7 +140,7 @@ def _header(row: _Row, *, more: bool) -> _Columns | None:
     return _Columns(roles, [column for column in range(len(words)) if column not in used], values, len(words))
 
 
-def _windows(rows: list[_Row], columns: _Columns) -> list[int]:
+def _windows(rows: list[Row], columns: _Columns) -> list[int]:
     """By the window's column. Where that leaves a layer twice, by another column too, if one gives a full grid."""
     labels = [row.at(columns.roles.get("window")) for row in rows]
     keys = [tuple(row.at(columns.roles.get(role)) for role in ("layer", "source", "expert")) for row in rows]
@@ -190,7 +161,7 @@ def _places(labels: Sequence[str]) -> list[int]:
     return [place[label.casefold()] for label in labels]
 
 
-def _index(row: _Row, column: int, what: str) -> int:
+def _index(row: Row, column: int, what: str) -> int:
     """From a number as a spreadsheet may show it, or from a name such as `model.layers.3.mlp`."""
     cell = row.at(column)
     found = re.fullmatch(r"(\d[\d.,]*(?:[eE][-+]?\d+)?)|[^\W\d]\D*(\d+)\D*", cell)
@@ -200,34 +171,31 @@ def _index(row: _Row, column: int, what: str) -> int:
     raise SpecError(Diagnostic("bad-loads", f"`{cell[:40] or ' '}` is no {what}'s number", row.span, "count from 0"))
 
 
-def _number_reader(rows: list[_Row], columns: list[int], delimiter: str) -> Callable[[_Row, int, str], float]:
-    """The whole table decides what a comma and a point mean: a mark that always leads three digits groups them."""
+def _values(row: Row, columns: _Columns) -> list[str]:
+    """None of a row that is too short, which is refused."""
+    return [row.at(column) for column in columns.values] if len(row.cells) >= len(columns.values) else []
 
-    def groups(mark: str) -> bool:
-        marked = [(row, cell) for row in rows for cell in map(row.at, columns) if mark in cell]
-        pattern = re.compile(rf"-?[1-9]\d{{0,2}}(\{mark}\d{{3}})+(\{'.' if mark == ',' else ','}\d+)?")
-        if not marked or not all(pattern.fullmatch(cell) for _, cell in marked):
-            return False
-        certain = any(cell.count(",") + cell.count(".") > 1 for _, cell in marked)
-        if delimiter == ";" and not certain:
-            message = f"`{marked[0][1]}` could hold a thousands separator or a decimal mark"
-            _refuse(marked[0][0].span, message, "write whole counts, with neither")
-        return certain or mark == ","
 
-    separator = next((mark for mark in ",." if groups(mark)), "")
+def _numerals(cells: list[str], separator: str) -> Numerals:
+    """Loads are mostly counts, so a comma groups digits. A point may too, beside whole counts that were pasted."""
+    usual = usual_marks(separator) | ({} if separator == ";" else {",": True})
+    if separator == "\t" and any(cell.isdecimal() and cell != "0" for cell in cells):
+        del usual["."]
+    return Numerals(lambda: cells, usual)
 
-    def number(row: _Row, column: int, where: str) -> float:
-        cell = row.cells[column]
-        try:
-            value = float(_SPACING.sub("", cell).replace(separator, "").replace(",", ".").replace("\u2212", "-"))
-        except ValueError:
-            value = math.nan
-        if not 0 <= value < math.inf:
-            found = f"`{cell[:40]}`" if cell else "blank"
-            _refuse(row.span, f"the load of {where} is {found}", "write a finite count that is not negative, or 0")
-        return value
 
-    return number
+def _load(numerals: Numerals, row: Row, column: int, layer: int, expert: int) -> float:
+    cell = row.cells[column]
+    try:
+        value = numerals.number(cell)
+    except Ambiguous as error:
+        _refuse(row.span, str(error), "write whole counts, with neither")
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        found, remedy = f"`{cell[:40]}`" if cell else "blank", "write a finite count that is not negative, or 0"
+        _refuse(row.span, f"the load of layer {layer}, expert {expert} is {found}", remedy)
+    return value
 
 
 def _refuse(span: Span, message: str, remedy: str | None = None) -> NoReturn:

@@ -8,7 +8,7 @@ from typing import Any, Literal, NoReturn
 
 from icdsl.answer import saved_answers
 from icdsl.base import limits
-from icdsl.base.decoding import decode
+from icdsl.base.decoding import decode, plain_text
 from icdsl.base.diagnostics import Diagnostic, Span, SpecError
 from icdsl.base.files import read_bytes
 from icdsl.base.jsontext import parse_json
@@ -44,7 +44,7 @@ def read_placement(path: Path, named_at: Span | None = None, answer: str = "") -
         return _from_engine({SGLANG: rows} if rows else None, lambda *_: named_at or Span(name))
     text = decode(data, name)
     if path.suffix.lower() in (".yaml", ".yml") or not (path.suffix.lower() == ".json" or text.lstrip()[:1] == "{"):
-        return _from_engine(_yaml(text, name), lambda *_: Span(name))
+        return _from_engine(_yaml(plain_text(text), name), lambda *_: Span(name))
     file = parse_json(text, name)
     try:
         with located(file):

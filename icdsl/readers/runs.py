@@ -1,9 +1,6 @@
 """Measured training runs, as a table with a row for each. docs/accuracy.md lists the columns."""
 
-import csv
-import io
-import math
-import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -12,14 +9,16 @@ from typing import Any
 
 from icdsl.base.diagnostics import Diagnostic, Span, SpecError, raise_errors, suggest
 from icdsl.base.files import read_text
+from icdsl.base.limits import ERRORS, LARGEST_INTEGER
+from icdsl.base.numerals import Numerals
+from icdsl.base.tables import find_header, numerals_by_column, rows_under
 from icdsl.spec import Job, Model, Parallel
 from icdsl.spec.schema import Origin
 
 MOST_RUNS = 10_000
 
-_TITLES = 20
-_HEADER = re.compile(r"global.batch|step.time.s", re.IGNORECASE)
-_THOUSANDS = re.compile(r"\d{1,3}[.,]\d{3}")
+#: No step takes a thousand seconds, and no device holds a thousand GB, so a mark in those figures is decimal.
+_MARKS = {".": False, ",": False}
 _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 _REQUIRED = ("seq", "gpus", "tp", "pp", "dp", "global_batch", "step_time_s")
 #: From a column to the field that it fills.
@@ -53,7 +52,8 @@ class MeasuredRun:
 class _Row:
     span: Span
     cells: dict[str, str]
-    decimal_comma: bool
+    figures: Callable[[str], Numerals]
+    counts: Callable[[str], Numerals]
     errors: list[Diagnostic]
 
     def text(self, column: str) -> str | None:
@@ -62,24 +62,13 @@ class _Row:
         return self.cells.get(column, "").lower() or None
 
     def number(self, column: str) -> Any:
-        return self._read(column, "a number above zero", self._number)
+        return self._read(column, "a number above zero", lambda text: _positive(self.figures(column), text))
 
     def count(self, column: str) -> Any:
-        return self._read(column, "a whole number above zero", self._whole)
+        return self._read(column, "a whole number above zero", lambda text: _whole(self.counts(column), text))
 
     def flag(self, column: str) -> Any:
         return self._read(column, "1 or 0", _FLAGS.__getitem__)
-
-    def _number(self, text: str) -> float:
-        number = float(text.replace(",", ".") if self.decimal_comma else text)
-        if not 0 < number < math.inf:
-            raise ValueError(text)
-        return number
-
-    def _whole(self, text: str) -> int:
-        if _THOUSANDS.fullmatch(text) or not (number := self._number(text)).is_integer():
-            raise ValueError(text)
-        return int(number)
 
     def _read(self, column: str, wanted: str, parse: Callable[[str], Any]) -> Any:
         try:
@@ -90,45 +79,44 @@ class _Row:
             return None
 
 
+def _positive(numerals: Numerals, text: str) -> float:
+    if not 0 < (number := numerals.number(text)) <= LARGEST_INTEGER:
+        raise ValueError(text)
+    return number
+
+
+def _whole(numerals: Numerals, text: str) -> int:
+    if not (number := _positive(numerals, text)).is_integer():
+        raise ValueError(text)
+    return int(number)
+
+
 def read_runs(path: Path) -> list[MeasuredRun]:
     """The runs that finished: those whose `status` is "ok" or blank. Raises `SpecError` with every mistake."""
     errors: list[Diagnostic] = []
     runs = [_run(row, path.parent) for row in _rows(path, errors) if row.text("status") in (None, "ok")]
     if not runs and not errors:
         errors.append(Diagnostic("bad-table", "the table has no run that finished", Span(str(path))))
-    raise_errors(errors)
+    raise_errors(errors[:ERRORS])
     return runs
 
 
 def _rows(path: Path, errors: list[Diagnostic]) -> Iterator[_Row]:
-    text = read_text(path)
-    lines = text.split("\n")
-    filled = [n for n, line in enumerate(lines) if line.strip(" \t,;") and not line.startswith(("#", "sep="))]
-    if not filled:
-        raise SpecError(Diagnostic("bad-table", "the file is empty", Span(str(path))))
-    # Titles may stand above the header.
-    start = next((n for n in filled[:_TITLES] if _HEADER.search(lines[n])), filled[0])
-    delimiter = max(",;\t", key=lines[start].count)
-    reader = csv.reader(io.StringIO("\n".join(lines[start:])), delimiter=delimiter, skipinitialspace=True)
-
-    def here() -> Span:
-        line = start + max(1, reader.line_num)
-        return Span(str(path), line, 1, max(1, len(lines[line - 1])), text)
-
-    try:
-        header = [re.sub(r"[ -]", "_", name.strip().lower()) for name in next(reader, [])]
-        raise_errors(_header_errors(header, here()))
-        for index, row in enumerate(reader):
-            cells = [cell.strip() for cell in row]
-            if index >= MOST_RUNS:
-                raise SpecError(Diagnostic("too-large", f"a table has at most {MOST_RUNS:,} rows", here()))
-            if any(cells[len(header) :]):
-                message = f"this row has {len(cells)} cells, and the header {len(header)}"
-                errors.append(Diagnostic("bad-table", message, here(), f"quote a cell that holds `{delimiter}`"))
-            elif any(cells) and not cells[0].startswith(("#", "```")):
-                yield _Row(here(), dict(zip(header, cells, strict=False)), delimiter != ",", errors)
-    except csv.Error as error:
-        raise SpecError(Diagnostic("bad-table", f"this is not CSV: {error}", here())) from None
+    text, file = read_text(path), str(path)
+    if not (header := find_header(text, dict(zip(_COLUMNS, _COLUMNS, strict=True)))):
+        message = "the table has no header" if text.strip() else "the file is empty"
+        raise SpecError(Diagnostic("bad-table", message, Span(file), f"name the columns {', '.join(_REQUIRED)}"))
+    raise_errors(_header_errors(header.names, header.span(text, file)))
+    figures, counts = (numerals_by_column(header, text, file, usual) for usual in (_MARKS, {}))
+    for index, row in enumerate(rows_under(header, text, file)):
+        if index >= MOST_RUNS:
+            raise SpecError(Diagnostic("too-large", f"a table has at most {MOST_RUNS:,} rows", row.span))
+        if len(row.cells) > len(header.names):
+            message = f"this row has {row.width} cells, and the header {len(header.names)}"
+            errors.append(Diagnostic("bad-table", message, row.span, f"quote a cell that holds `{header.separator}`"))
+        else:
+            cells = {name: row.at(column) for column, name in enumerate(header.names)}
+            yield _Row(row.span, cells, figures, counts, errors)
 
 
 def _header_errors(header: list[str], span: Span) -> Iterator[Diagnostic]:
@@ -139,8 +127,8 @@ def _header_errors(header: list[str], span: Span) -> Iterator[Diagnostic]:
     for column in _COLUMNS:
         if column not in (*header, *_REQUIRED) and (near := get_close_matches(column, others, 1, _MISSPELT)):
             yield Diagnostic("bad-table", f"the column `{near[0]}` would not be read", span, f"name it `{column}`")
-    for column in filter(None, dict.fromkeys(header)):
-        if header.count(column) > 1:
+    for column, count in Counter(filter(None, header)).items():
+        if count > 1:
             yield Diagnostic("bad-table", f"the table has more than one column `{column}`", span)
 
 

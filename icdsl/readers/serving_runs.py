@@ -11,6 +11,7 @@ from typing import Any
 from icdsl.base.diagnostics import Diagnostic, Span, SpecError, suggest
 from icdsl.base.files import read_text
 from icdsl.base.jsontext import parse_json
+from icdsl.base.tables import column_name, find_header, spelt
 from icdsl.readers.inventory import table
 from icdsl.readers.inventory.listing import Listing
 from icdsl.spec.cluster import MOST_DEVICES
@@ -19,7 +20,7 @@ MOST_RUNS = 2_000
 MOST_TOKENS = 2**26
 
 #: Each column, with its other names.
-_SPELLINGS = table.spelt(
+_SPELLINGS = spelt(
     {
         "id": "name run",
         "engine": "software framework",
@@ -81,7 +82,7 @@ class ServingRun:
 def holds_serving_runs(path: Path, text: str) -> bool:
     if _is_json(path, text):
         return True
-    header = table.find_header(text, _SPELLINGS)
+    header = find_header(text, _SPELLINGS)
     return bool(header and {"concurrency", *_MEASURING}.intersection(header.names) and "global_batch" not in text)
 
 
@@ -92,7 +93,7 @@ def read_serving_runs(
 
     `given` fills the columns that a run leaves blank. A run's `config` is in `configs`, or else beside the file.
     """
-    text, listing, defaults = table.plain(read_text(path)), Listing(str(path)), _defaults(given or {})
+    text, listing, defaults = read_text(path), Listing(str(path)), _defaults(given or {})
     found = _saved(text, listing) if _is_json(path, text) else _rows(text, listing, defaults)
     rows = list(islice(found, MOST_RUNS + 1))
     if len(rows) > MOST_RUNS:
@@ -112,7 +113,7 @@ def _is_json(path: Path, text: str) -> bool:
 
 
 def _defaults(given: Mapping[str, str]) -> dict[str, str]:
-    columns = {name: _SPELLINGS.get(table.column_name(name)) for name in given}
+    columns = {name: _SPELLINGS.get(column_name(name)) for name in given}
     for name, column in columns.items():
         if column is None:
             raise SpecError(Diagnostic("bad-usage", f"there is no column `{name}`", help=suggest(name, _SPELLINGS)))
@@ -120,7 +121,7 @@ def _defaults(given: Mapping[str, str]) -> dict[str, str]:
 
 
 def _rows(text: str, listing: Listing, defaults: Mapping[str, str]) -> Iterator[table.Row]:
-    if not (header := table.find_header(text, _SPELLINGS)):
+    if not (header := find_header(text, _SPELLINGS)):
         remedy = f"name the columns, with at least {', '.join(_REQUIRED)} and token_s"
         raise SpecError(Diagnostic("bad-table", "the table has no header", listing.span, remedy))
     table.require(header, listing, *(column for column in _REQUIRED if column not in defaults))
@@ -139,7 +140,7 @@ def _saved(text: str, listing: Listing) -> Iterator[table.Row]:
         for index, result in enumerate(document.value if several else [document.value]):
             span = document.span(index) if several else document.span()
             if cells := _result(result, span, listing):
-                yield table.Row(cells, span, False, listing)
+                yield table.Row(cells, span, listing)
 
 
 def _result(result: Any, span: Span, listing: Listing) -> dict[str, str] | None:
@@ -157,7 +158,7 @@ def _result(result: Any, span: Span, listing: Listing) -> dict[str, str] | None:
         message = "this run sent requests at a set rate, and `serve` keeps a set number in flight"
         listing.error("bad-table", message, span, "measure with `--max-concurrency`, and no `--request-rate`")
         return None
-    named = {_SPELLINGS.get(table.column_name(key)): value for key, value in result.items() if value is not None}
+    named = {_SPELLINGS.get(column_name(key)): value for key, value in result.items() if value is not None}
     cells = {column: str(value) for column, value in named.items() if column}
     in_flight = result.get("max_concurrency")
     return cells | {

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from icdsl.base import hostlist
+from icdsl.base.decoding import plain_text
 from icdsl.base.diagnostics import Diagnostic, Span, SpecError
+from icdsl.base.limits import PRINTED_LINES
 from icdsl.base.units import BANDWIDTH, show
 from icdsl.spec import Cluster
 
@@ -199,9 +201,11 @@ def neighbours_of(cables: Iterable[Cable]) -> dict[Place, list[Place]]:
 
 
 def numbered_lines(text: str, file: str) -> Iterator[tuple[str, Span]]:
-    """Each line that is not blank, without its margins or a terminal's colours."""
+    """Each line that is not blank, without its margins or what a terminal or a word processor added."""
+    if text.count("\n") > PRINTED_LINES:
+        raise SpecError(Diagnostic("too-large", f"`{file}` is past the limit of {PRINTED_LINES:,} lines", Span(file)))
     for number, line in enumerate(text.split("\n"), 1):
-        if stripped := re.sub(r"\x1b\[[0-9;]*m", "", line).strip():
+        if stripped := plain_text(line).strip():
             yield stripped, Span(file, number, len(line) - len(line.lstrip()) + 1, len(line.strip()), text)
 
 

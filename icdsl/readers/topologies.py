@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 
+from icdsl.base.decoding import plain_text
 from icdsl.base.diagnostics import Diagnostic, Span, SpecError
 from icdsl.readers import graphml, ibnetdiscover, nvidia_smi, topology_conf
 from icdsl.readers.network_graph import read_graphml
@@ -19,8 +20,9 @@ _READERS = (
 @lru_cache(maxsize=2)
 def read_topology(text: str, file: str) -> Survey | Interior:
     """One plan asks many times, so the result is shared, and must not be changed."""
+    plain = plain_text(text)
     for signature, read in _READERS:
-        if signature.search(text):
+        if signature.search(plain):
             return read(text, file)
     message = f"`{file}` is " + ("not a topology in any format that is known" if text.strip() else "empty")
     remedy = "give Slurm's topology.conf, GraphML, or the output of `ibnetdiscover` (no -p) or `nvidia-smi topo -m`"

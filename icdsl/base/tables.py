@@ -1,0 +1,198 @@
+"""A table as people save it, to rows of cells. docs/files.md has the rules, and `numerals` reads the numbers."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from itertools import islice
+from typing import NamedTuple
+
+from icdsl.base import limits
+from icdsl.base.decoding import CURLY_QUOTED, plain_spaces, without_colours
+from icdsl.base.diagnostics import Diagnostic, Span, SpecError
+from icdsl.base.numerals import Numerals
+
+#: A row may hold a later one as text: commas in its numbers, say, if semicolons part it.
+SEPARATORS = "\t;|,"
+#: Lines that are not blank, of which the header must be one.
+HEADER_LINES = 20
+#: The characters at either end of a file that show its layout.
+_SAMPLE = 2**18
+
+_DECLARED = re.compile(r'\s*+"?sep=([^\w\n"])', re.IGNORECASE)
+#: A comment, a Markdown fence or Excel's `sep=` line. A spreadsheet's `#N/A` or `#REF!` is a cell.
+_REMARK = re.compile(r'[\s,;|"]*+(?:#(?!N/A|[A-Z/0]++[!?])|```|(?i:sep)=)')
+#: A line of blank cells, or a rule under a header.
+_BLANK = re.compile(r'[-\s,;|":+=“”]*+')
+_QUOTE = re.compile('["“”„]')
+_BARE_NUMBER = re.compile(r'(?<![^\s,;|"“])[-+]?[0-9][0-9.]*+(?![-:/])')
+_SUMS = ("total", "totals", "grand_total", "grandtotal", "sum")
+
+
+class Row(NamedTuple):
+    span: Span
+    #: Without their margins, and without the blank cells that end the row.
+    cells: list[str]
+    #: How many cells are written, blank or not.
+    width: int
+
+    def at(self, column: int | None) -> str:
+        return self.cells[column] if column is not None and column < len(self.cells) else ""
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    separator: str
+    #: As they are written, and by their standard names.
+    cells: list[str]
+    names: list[str]
+
+    def span(self, text: str, file: str) -> Span:
+        return Span(file, self.line, 1, len(text[:_SAMPLE].split("\n")[self.line - 1]), text)
+
+
+def column_name(cell: str) -> str:
+    """
+    >>> column_name(" Memory (MiB) ")
+    'memory_mib'
+    """
+    return re.sub(r"[\W_]+", "_", cell.casefold()).strip("_")
+
+
+def spelt(columns: Mapping[str, str]) -> dict[str, str]:
+    """From a table of each column's other names to the `spellings` of `find_header`."""
+    return {other: name for name, others in columns.items() for other in (name, *others.split())}
+
+
+def is_total(cell: str) -> bool:
+    return cell[:1].lower() in "tgs*" and column_name(cell) in _SUMS
+
+
+def find_header(text: str, spellings: Mapping[str, str]) -> Header | None:
+    """Of the first lines, the one that names most columns, and at least two. What stands above it is a title.
+
+    `spellings` leads from each name of a column to its usual one. A comment is the header only if no other line is.
+    """
+    text, declared = without_colours(text[:_SAMPLE]), _declared(text)
+    lines = ((number, line) for number, line in enumerate(text.split("\n"), 1) if not _BLANK.fullmatch(line))
+    best, most = None, (False, 1)
+    for number, line in islice(lines, HEADER_LINES):
+        for separator in declared or filter(line.__contains__, SEPARATORS):
+            cells, _ = _cells(line, 0, separator)
+            names = [spellings.get(name, name) for name in map(column_name, cells or ())]
+            known = len({name for name in names if name in spellings})
+            rank = (not _REMARK.match(line) or (cells is not None and cells[0] == "#"), known)
+            if cells and known > 1 and rank > most:
+                best, most = Header(number, separator, cells, names), rank
+    return best
+
+
+def rows_under(header: Header, text: str, file: str) -> Iterator[Row]:
+    """The rows of data: totals and repeats of the header are passed over too."""
+    named = {index: cell.casefold() for index, cell in enumerate(header.cells) if cell}
+    for row in rows(text, file, header.separator, "bad-table", after=header.line):
+        is_header = all(row.at(index).casefold() == cell for index, cell in named.items())
+        if not is_header and not is_total(next(filter(None, row.cells))):
+            yield row
+
+
+def numerals_by_column(header: Header, text: str, file: str, usual: dict[str, bool]) -> Callable[[str], Numerals]:
+    """From a column's name to the reader of its numbers. The table is read again only if one of them is in doubt."""
+    table = cache(lambda: [row.cells for row in rows_under(header, text, file)])
+
+    @cache
+    def numerals(name: str) -> Numerals:
+        at = header.names.index(name) if name in header.names else len(header.names)
+        return Numerals(lambda: (cells[at] for cells in table() if at < len(cells)), usual)
+
+    return numerals
+
+
+def separator_of(text: str) -> str:
+    """What parts the cells of a table of numbers, which may have no header: the mark on most of their lines, or " "."""
+    lines = [line.strip() for line in plain_spaces(text[-_SAMPLE:]).split("\n") if not _REMARK.match(line)]
+    weighed = [(re.sub('"[^"]*+"', "", line), len(_BARE_NUMBER.findall(line))) for line in lines]
+    total = sum(numbers for _, numbers in weighed)
+    common = (mark for mark in SEPARATORS if 2 * sum(numbers for line, numbers in weighed if mark in line) > total)
+    return _declared(text) or next(common, " ")
+
+
+def rows(text: str, file: str, separator: str, code: str, *, after: int = 0) -> Iterator[Row]:
+    """The rows past line `after` that are neither blank nor comments. A `SpecError` has the `code` of the caller.
+
+    >>> [row.cells for row in rows('sep=;\\n“a;b”; 1,5;\\n;;\\n# c', "f.csv", ";", "bad-table")]
+    [['a;b', '1,5']]
+    """
+    text = without_colours(text)
+    _check_size(text, file, separator)
+    start, number = 0, 1
+    while start < len(text):
+        end = _line_end(text, start)
+        line = plain_spaces(text[start:end])
+        if number > after and not _BLANK.fullmatch(line) and not _REMARK.match(line):
+            span = Span(file, number, 1, end - start, text)
+            cells, end = _cells(text, start, separator)
+            if cells is None:
+                remedy = 'close it, and write a quote inside a quoted cell as `""`'
+                raise SpecError(Diagnostic(code, "a quote opens a cell in this row, and none closes it", span, remedy))
+            width = len(cells)
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                yield Row(span, cells, width)
+        start, number = end + 1, number + text.count("\n", start, end + 1)
+
+
+def _declared(text: str) -> str:
+    found = _DECLARED.match(text)
+    return found[1] if found else ""
+
+
+def _check_size(text: str, file: str, separator: str) -> None:
+    lines = text.count("\n") + (not text.endswith("\n"))
+    if lines > limits.TABLE_LINES:
+        message = f"`{file}` has {lines:,} lines, and the limit for a table is {limits.TABLE_LINES:,}"
+        raise SpecError(Diagnostic("too-large", message, Span(file)))
+    marks = text.count(separator)
+    if separator == " " and marks + text.count("\t") + lines > limits.TABLE_CELLS:
+        # Runs of spaces line the columns up, and part no more cells than one does.
+        marks = sum(len(text[at : at + _SAMPLE].split()) for at in range(0, len(text), _SAMPLE)) - lines
+    if marks + lines > limits.TABLE_CELLS:
+        message = f"`{file}` has more cells than the limit for a table, {limits.TABLE_CELLS:,}"
+        raise SpecError(Diagnostic("too-large", message, Span(file)))
+
+
+def _line_end(text: str, start: int) -> int:
+    end = text.find("\n", start)
+    return end if end >= 0 else len(text)
+
+
+def _cells(text: str, start: int, separator: str) -> tuple[list[str] | None, int]:
+    """The cells of the row that starts here, or None if a quote is left open; and where the row ends.
+
+    Python's `csv` knows no curly quotes, and reads all that follows an open quote as one cell.
+    """
+    end = _line_end(text, start)
+    if separator == " " or not _QUOTE.search(text, start, end):
+        line = plain_spaces(text[start:end])
+        return line.split() if separator == " " else [cell.strip() for cell in line.split(separator)], end
+    cells = []
+    while cell := _cell_pattern(separator).match(text, start):
+        quoted = (cell["straight"] or cell["opening"] or "").replace('""', '"')
+        cells.append((quoted + plain_spaces((cell["curly"] or "")[1:-1] + cell["bare"])).strip())
+        if not text.startswith(separator, cell.end()):
+            return cells, cell.end()
+        start = cell.end() + 1
+    return None, end
+
+
+@cache
+def _cell_pattern(separator: str) -> re.Pattern[str]:
+    """Curly quotes count only around a whole cell, but straight ones may end before it does."""
+    mark = re.escape(separator)
+    margin, ends = rf"[^\S\n{mark}]*+", rf"(?=[^\S\n{mark}]*+(?:[{mark}\n]|\Z))"
+    straight = rf'"(?P<straight>(?:[^"]++|"")*+)"{ends}'
+    curly = rf'(?P<curly>{CURLY_QUOTED}|"[^“”„"\n]*+”){ends}'
+    opening = r'"(?P<opening>(?:[^"\n]++|"")*+)"'
+    return re.compile(rf'{margin}(?:{straight}|{curly}|{opening}|(?!"))(?P<bare>[^{mark}\n]*+)')

@@ -8,7 +8,7 @@ from typing import Any
 
 from icdsl.answer import Answer
 from icdsl.base.units import NUMBER, SHARE, TIME
-from icdsl.report import filling
+from icdsl.report import domains, filling
 from icdsl.report.charts import Chart, stacked
 from icdsl.report.parts import ABSENT, MOST_ROWS, Section, Table, clipped, counted, factor, figure
 
@@ -17,7 +17,6 @@ Rows = Sequence[Mapping[str, Any]]
 _USES = ("running", "allocated", "free")
 #: Names that one cell lists.
 _LISTED = 4
-_PARTS = ("domains", "resilience")
 
 
 def headline(answer: Answer) -> str:
@@ -37,10 +36,10 @@ def sections(answer: Answer) -> Iterator[Section]:
     if details.get("nodes"):
         yield from filling.sections(answer)
     if plan.get("refused"):
-        yield _refused(plan["refused"])
-    for part in _PARTS:
-        if find_spec(f"icdsl.report.{part}"):
-            yield from import_module(f"icdsl.report.{part}").sections(answer)
+        yield _refused(plan["refused"], answer.metrics.get("admitted", 0))
+    yield from domains.sections(answer)
+    if find_spec("icdsl.report.resilience"):
+        yield from import_module("icdsl.report.resilience").sections(answer)
     if len(details.get("priorities", ())) > 1:
         yield _priorities(details["priorities"], details.get("bounds", ()))
     if plan.get("placements"):
@@ -89,14 +88,15 @@ def _admitted(placements: Rows, slowed: Rows) -> Section:
     return Section("Admitted", table, brief=10)
 
 
-def _refused(refused: Rows) -> Section:
+def _refused(refused: Rows, admitted: float) -> Section:
     alike: dict[tuple[str, str], list[str]] = defaultdict(list)
     for each in refused:
         alike[each["code"], each["reason"]].append(each["job"])
     rows = [[_some(jobs), clipped(code), reason] for (code, reason), jobs in alike.items()]
-    codes = Counter(each["code"] for each in refused).most_common(MOST_ROWS)
-    bars = [(code, stacked({"jobs": count})) for code, count in codes]
-    chart = Chart(NUMBER, bars, ["jobs"], totals=[counted(count, "job") for _, count in codes])
+    codes = Counter(each["code"] for each in refused).most_common(MOST_ROWS - 1)
+    counts = [("admitted", "admitted", admitted), *((code, "refused", count) for code, count in codes)]
+    bars = [(label, stacked({kind: count})) for label, kind, count in counts]
+    chart = Chart(NUMBER, bars, ["admitted", "refused"], totals=[counted(count, "job") for *_, count in counts])
     return Section(f"Refused: {len(refused):,}", Table(("jobs", "code", "why"), rows), chart, brief=6)
 
 

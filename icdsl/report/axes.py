@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from icdsl.base.units import BYTES, ENERGY, MONEY_RATE, NUMBER, TIME, Dimension, show
-from icdsl.report.charts import Axis, Plot
+from icdsl.report.charts import Axis, Chart, Plot
 
 _MOST_TICKS = 8
 #: The units in which an axis may be counted, so that its ticks are round numbers as `show` writes them.
@@ -67,6 +67,11 @@ class Ruler:
             if len(values) <= _MOST_TICKS:
                 break
         return values[:: math.ceil(len(values) / _MOST_TICKS)]
+
+
+def ruler_of(chart: Chart) -> Ruler:
+    whole = chart.dimension == NUMBER and all(bar.end % 1 == 0 for _, bars in chart.rows for bar in bars)
+    return Ruler(0, chart.extent, chart.dimension, whole=whole)
 
 
 def rulers(plot: Plot) -> tuple[Ruler, Ruler]:

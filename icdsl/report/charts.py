@@ -41,9 +41,13 @@ class Chart:
         return [kind for kind in self.kinds if kind in present]
 
     @property
+    def finite_limits(self) -> Limits:
+        return [(label, value) for label, value in self.limits if value and math.isfinite(value)]
+
+    @property
     def extent(self) -> float:
         ends = [bar.end for _, bars in self.rows for bar in bars]
-        return max(filter(math.isfinite, [*ends, *(value for _, value in self.limits)]), default=0) or 1
+        return max(filter(math.isfinite, [*ends, *(value for _, value in self.finite_limits)]), default=0) or 1
 
 
 def stacked(amounts: Mapping[str, float]) -> list[Bar]:
@@ -130,7 +134,6 @@ class Tiles:
 
     #: Each box's label and contents, with the amount of each kind.
     boxes: Sequence[tuple[str, Mapping[str, float]]]
-    #: The kinds that have a colour and a place in the legend. Any other is named in its box alone.
     kinds: Sequence[str]
     muted: Collection[str] = ()
 

@@ -11,7 +11,7 @@ from icdsl.report.parts import Section, Table, clipped, counted, figure
 
 #: From the top of the picture, each with its plural.
 _TIERS = {"core": "cores", "spine": "spines", "leaf": "leaves", "node": "nodes"}
-_USED = Shades("utilization", (1e-9, 0.1, 0.3, 0.6, 0.9), ("idle", "10 %", "30 %", "60 %", "90 %"))
+_USED = Shades("utilization", (1e-9, 0.1, 0.3, 0.6, 0.9), ("0", "10 %", "30 %", "60 %", "90 %"))
 _BUSIEST = 10
 
 Spots = dict[int, tuple[float, float]]

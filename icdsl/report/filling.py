@@ -1,7 +1,9 @@
 """How an `allocate` answer fills the nodes, and what it leaves stranded on them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 from icdsl.answer import Answer
@@ -19,7 +21,15 @@ _COLOURS = 10
 #: No job's name can be mistaken for one of these.
 _RUNNING, _OTHERS, _FREE = "(running)", "(other jobs)", "(free)"
 #: The most that a node has free in each class of stranding.
-_SCRAPS = {"under 1": 1 - 1e-6, "1": 2 - 1e-6, "2 or 3": 4 - 1e-6, "4 or more": float("inf")}
+_SCRAPS = {"under 1": 1 - 1e-6, "1": 2 - 1e-6, "2 or 3": 4 - 1e-6, "4 or more": math.inf}
+#: The most devices that a job has in each class of size.
+_SIZES = {
+    "jobs under 1": 1 - 1e-6,
+    "jobs of 1": 2 - 1e-6,
+    "jobs of 2 to 8": 8,
+    "jobs of 9 to 64": 64,
+    "jobs over 64": math.inf,
+}
 _CAUSES = ("beside free CPUs", "with no CPU left")
 
 
@@ -29,50 +39,59 @@ def sections(answer: Answer) -> Iterator[Section]:
         yield _filled(nodes, answer.plan.get("placements", ()), answer.details.get("idle_nodes", 0))
     if stranded := [node for node in nodes if node["free"]]:
         yield _stranded(stranded)
+    elif nodes:
+        yield Section("What is stranded", note="Nothing: every node that is in use has all its devices at work.")
 
 
 def _filled(nodes: Sequence[Node], placements: Sequence[Mapping[str, Any]], idle: int) -> Section:
-    held: dict[tuple[str, str], Contents] = defaultdict(lambda: defaultdict(float))
     sizes: Contents = defaultdict(float)
-    for each in (each for each in placements if each["devices"]):
-        held[each["cluster"], each["node"]][each["job"]] += len(each["devices"]) * each["share"]
+    for each in placements:
         sizes[each["job"]] += len(each["devices"]) * each["share"]
-    largest = sorted(sizes, key=lambda job: -sizes[job])[:_COLOURS]
-    contents = [_contents(node, held[node["cluster"], node["node"]], largest) for node in nodes]
-    note = "Each box is a node's devices."
+    owners, remark = _owners({job: size for job, size in sizes.items() if size}, len(nodes) > MOST_ROWS)
+    kinds = list(dict.fromkeys([_RUNNING, *owners.values(), _FREE]))
+    held = {(node["cluster"], node["node"]): dict.fromkeys(kinds, 0.0) for node in nodes}
+    for each in (each for each in placements if each["devices"]):
+        held[each["cluster"], each["node"]][owners[each["job"]]] += len(each["devices"]) * each["share"]
+    for node, own in zip(nodes, held.values(), strict=True):
+        own |= {_RUNNING: round(node["devices"] - node["free"] - sum(own.values()), 5), _FREE: node["free"]}
+
     if len(nodes) <= MOST_ROWS:
-        several = len({node["cluster"] for node in nodes}) > 1
-        boxes = [(f"{n['cluster']}: " * several + n["node"], own) for n, own in zip(nodes, contents, strict=True)]
+        several = len({cluster for cluster, _ in held}) > 1
+        boxes = [(f"{cluster}: " * several + node, own) for (cluster, node), own in held.items()]
+        note = "Each box is a node's devices."
     else:
-        boxes, left_out = _summarized(nodes, contents)
+        boxes, left_out = _summarized(nodes, list(held.values()))
         note = "Each box is the mean of nodes that are alike in type, in size and in who has most of them."
         note += f" The rarest, {counted(left_out, 'node')} in all, are left out." * bool(left_out)
-    note += f" The {_COLOURS} largest of {len(sizes):,} jobs are named." * (len(sizes) > _COLOURS)
-    note += f" {counted(idle, 'node is', 'nodes are')} wholly idle, and not shown." * bool(idle)
-    tiles = Tiles(boxes, [*largest, _OTHERS, _RUNNING, _FREE], (_FREE, _RUNNING, _OTHERS))
-    return Section("Nodes filled by job", chart=tiles, note=note)
+    note += remark + f" {counted(idle, 'node is', 'nodes are')} wholly idle, and not shown." * bool(idle)
+    return Section("Nodes filled by job", chart=Tiles(boxes, kinds, (_FREE, _RUNNING, _OTHERS)), note=note)
 
 
-def _contents(node: Node, jobs: Contents, named: Sequence[str]) -> Contents:
-    others = sum(amount for job, amount in jobs.items() if job not in named)
-    running = round(node["devices"] - node["free"] - sum(jobs.values()), 5)
-    return {_RUNNING: running, **{job: jobs[job] for job in named if job in jobs}, _OTHERS: others, _FREE: node["free"]}
+def _owners(sizes: Contents, is_large: bool) -> tuple[dict[str, str], str]:
+    """What each job is shown as, from the largest down, and a remark if that is not always its name."""
+    jobs = sorted(sizes, key=lambda job: -sizes[job])
+    if len(jobs) <= _COLOURS:
+        return {job: job for job in jobs}, ""
+    if is_large and 2 * sum(sizes[job] for job in jobs[:_COLOURS]) < sum(sizes.values()):
+        classes = {job: next(name for name, most in _SIZES.items() if sizes[job] <= most) for job in jobs}
+        return classes, f" The {len(jobs):,} jobs are coloured by how many devices they have."
+    owners = {job: job if rank < _COLOURS else _OTHERS for rank, job in enumerate(jobs)}
+    return owners, f" The {_COLOURS} largest of {len(jobs):,} jobs are named."
 
 
 def _summarized(nodes: Sequence[Node], contents: Sequence[Contents]) -> tuple[list[tuple[str, Contents]], int]:
     """The commonest groups of like nodes, and how many nodes are in none of them."""
-    groups: dict[tuple[str, int, str, bool], list[Contents]] = defaultdict(list)
+    groups: dict[tuple[str, int, str], list[Contents]] = defaultdict(list)
     for node, own in zip(nodes, contents, strict=True):
-        groups[node["type"], node["devices"], max(own, key=own.__getitem__), node["free"] > 0].append(own)
+        groups[node["type"], node["devices"], max(own, key=own.__getitem__)].append(own)
     commonest = sorted(groups.items(), key=lambda group: -len(group[1]))[:MOST_ROWS]
-    boxes = []
-    for (kind, devices, _, _), members in commonest:
-        total: Contents = defaultdict(float)
-        for own in members:
-            for owner, amount in own.items():
-                total[owner] += amount / len(members)
-        in_order = sorted(total.items(), key=lambda item: (item[0] != _RUNNING, item[0] == _FREE, item[0] == _OTHERS))
-        boxes.append((f"{counted(len(members), 'node')} of {devices} {kind}", dict(in_order)))
+    boxes = [
+        (
+            f"{counted(len(group), 'node')} of {devices} {kind}",
+            {key: fmean(own[key] for own in group) for key in group[0]},
+        )
+        for (kind, devices, _), group in commonest
+    ]
     return boxes, len(nodes) - sum(len(members) for _, members in commonest)
 
 

@@ -6,7 +6,7 @@ from string import ascii_letters
 
 from icdsl.base.render import printable
 from icdsl.base.units import show
-from icdsl.report.axes import Ruler, rulers
+from icdsl.report.axes import Ruler, ruler_of, rulers
 from icdsl.report.charts import Chart, Heat, Picture, Plot, Series, Shades, Tiles
 
 _COLUMNS, _LINES, _LONGEST_LABEL = 72, 14, 28
@@ -74,7 +74,7 @@ def _axis(ruler: Ruler) -> str:
 
 
 def _bars(chart: Chart) -> Iterator[str]:
-    ruler, rows = Ruler(0, chart.extent, chart.dimension), []
+    ruler, rows = ruler_of(chart), []
     letters = {kind: "." if kind in list(chart.muted)[:1] else mark for kind, mark in _letters(chart.legend).items()}
     if len(chart.kinds) == 1:
         letters = {chart.kinds[0]: "#"}
@@ -84,11 +84,13 @@ def _bars(chart: Chart) -> Iterator[str]:
             start, end = _column(ruler, bar.start), _column(ruler, bar.end)
             end = max(end, start + (len(bars) == 1))
             line[start:end] = letters.get(bar.kind, "?") * (end - start)
-        for _, value in chart.limits:
+        for _, value in chart.finite_limits:
             line[_column(ruler, value)] = "¦"
         rows.append((label, "".join(line) + (f" {_tame(chart.totals[index])}" if chart.totals else "")))
     yield from _labelled([*rows, ("", _axis(ruler))])
-    yield from _legend(letters, (f"¦ {_tame(label)} {show(value, chart.dimension)}" for label, value in chart.limits))
+    yield from _legend(
+        letters, (f"¦ {_tame(label)} {show(value, chart.dimension)}" for label, value in chart.finite_limits)
+    )
 
 
 def _plot(plot: Plot) -> Iterator[str]:

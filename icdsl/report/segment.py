@@ -82,16 +82,20 @@ def _total(sizes: Mapping[str, float]) -> str:
 
 
 def _cuts(cuts: Sequence[Mapping[str, Any]]) -> Section:
+    """An interleaved pipeline has many between the same two stages."""
+    alike: dict[tuple[int, int, bool], list[Mapping[str, Any]]] = {}
+    for cut in cuts:
+        alike.setdefault((cut["from"], cut["to"], cut["resharded"]), []).append(cut)
     rows = [
         [
-            cut["after"],
-            f"{cut['from']} to {cut['to']}",
-            figure(cut["bytes"], BYTES),
-            "yes" if cut["resharded"] else "no",
+            own[0]["after"] + f" and {len(own) - 1:,} more" * (len(own) > 1),
+            f"{source} to {target}",
+            figure(sum(cut["bytes"] for cut in own), BYTES),
+            "yes" if resharded else "no",
         ]
-        for cut in cuts
+        for (source, target, resharded), own in alike.items()
     ]
-    note = "The activations and their gradients that cross each cut in one step."
+    note = "The activations and their gradients that cross these cuts in one step."
     return Section("Cuts", Table(("after", "stages", "traffic", "resharded"), rows, {2}), note=note, brief=3)
 
 

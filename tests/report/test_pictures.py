@@ -81,7 +81,7 @@ def test_nodes_show_their_jobs_and_what_is_stranded():
     assert "1 node is wholly idle" in shown[FILLED].note
     assert shown["What is stranded"].chart.rows == [("h100, 2 or 3 free", [Bar("with no CPU left", 0, 3)])]
     assert answer.metrics["stranded"] == 3
-    assert shown["Refused: 1"].chart.totals == ["1 job"]
+    assert shown["Refused: 1"].chart.totals == ["2 jobs", "1 job"]
 
 
 def test_many_nodes_are_shown_as_groups():

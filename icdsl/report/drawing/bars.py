@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from markupsafe import Markup
 
 from icdsl.base.units import show
-from icdsl.report.axes import Ruler
+from icdsl.report.axes import Ruler, ruler_of
 from icdsl.report.charts import Bar, Chart
 from icdsl.report.drawing import markup
 from icdsl.report.drawing.markup import WIDTH, tag
@@ -17,11 +17,10 @@ _SEAM = 0.7
 
 
 def draw(chart: Chart, title: str) -> Markup:
-    whole = all(bar.end % 1 == 0 for _, bars in chart.rows for bar in bars) and chart.extent > 1
-    ruler, colours = Ruler(0, chart.extent, chart.dimension, whole=whole), markup.colours(chart.kinds, chart.muted)
+    ruler, colours = ruler_of(chart), markup.colours(chart.kinds, chart.muted)
     pitch = 26 if len(chart.rows) <= 12 else 16
     height = pitch * len(chart.rows)
-    limits = [(f"{label}, {show(value, chart.dimension)}", ruler.at(value)) for label, value in chart.limits]
+    limits = [(f"{label}, {show(value, chart.dimension)}", ruler.at(value)) for label, value in chart.finite_limits]
     marks = [
         mark
         for index, (label, bars) in enumerate(chart.rows)

@@ -17,6 +17,8 @@ _MOST_NAMED_IN_ROW, _MOST_NAMED_IN_RING = 8, 20
 _LONGEST_NAME = 24
 #: A grid of so many columns has lines between them.
 _MOST_SEAMS = 32
+#: Of a box, the least part that has room for a name.
+_LEAST_NAMED = 0.2
 
 
 def heat(picture: Heat, title: str) -> Markup:
@@ -76,8 +78,8 @@ def _contents(contents: Mapping[str, float], colours: Mapping[str, str]) -> Iter
     whole = sum(contents.values())
     for kind, amount in contents.items():
         if amount > 0:
-            style = f"width:{percent(amount / whole)}"
-            yield tag("span", colours.get(kind, "m1"), kind, style=style, title=f"{kind}: {show(amount)}")
+            style, text = f"width:{percent(amount / whole)}", kind if amount >= whole * _LEAST_NAMED else " "
+            yield tag("span", colours[kind], text, style=style, title=f"{kind}: {show(amount)}")
 
 
 def web(picture: Web, title: str) -> Markup:

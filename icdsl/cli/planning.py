@@ -23,6 +23,7 @@ from icdsl.cli.delivery import Delivery, answer_arguments
 from icdsl.cli.specs import clock_argument, read_spec, spec_arguments
 from icdsl.cli.studying import study_arguments, study_options
 from icdsl.questions.options import Options
+from icdsl.study.answering import best_answer
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -80,7 +81,7 @@ def plan(
 
 def _say_what_next(result: Result, saved: Path | None) -> None:
     # No launcher takes a profiled graph or a network of layers.
-    plain = [answer for answer in result.answers.values() if "form" not in answer.details]
+    plain = [answer for answer in map(best_answer, result.answers.values()) if "form" not in answer.details]
     fitting = [name for name in exports.FORMATS if any(exports.fits(answer, name) for answer in plain)]
     if formats := ", ".join(fitting):
         save, file = ("", shlex.quote(str(saved))) if saved else ("save it with `--out plan.json`, then ", "plan.json")

@@ -12,6 +12,7 @@ from icdsl.base.diagnostics import Diagnostic, SpecError
 from icdsl.cli import console
 from icdsl.cli.delivery import Delivery, answer_arguments
 from icdsl.cli.specs import clock_argument
+from icdsl.questions.domains import validate_domains
 from icdsl.spec import Spec
 
 
@@ -29,6 +30,8 @@ def verify(path: Path, saved: Path, only: list[str] | None, exact: bool, at: dat
 
     def spec_under(params: Mapping[str, Any]) -> Spec:
         spec = load(path, params)
+        for block in spec.declarations.values():
+            validate_domains(block, at)
         delivery.check(spec, only, [saved])
         return spec
 

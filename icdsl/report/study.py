@@ -93,7 +93,7 @@ def _front(answer: Answer, ranked: Sequence[Row], goals: Sequence[_Goal]) -> Sec
 
     # With more objectives the front is no staircase in any two of them.
     front = Series("Pareto front", points(True), "front" if len(goals) == 2 else "dots")
-    best = Series("best", [Point(x.of(ranked[0]), y.of(ranked[0]), "best")], "chosen")
+    best = Series("best", [Point(x.of(ranked[0]), y.of(ranked[0]), f"best: {_label(answer, ranked[0])}")], "chosen")
     series = [each for each in (Series("dominated", points(False), "faint"), front, best) if each.points]
     plot = Plot(Axis(words(x.metric), x.dimension, zero=False), Axis(words(y.metric), y.dimension, zero=False), series)
     note = "No design is at least as good as one on the front in every objective, and better in some."
@@ -107,7 +107,8 @@ def _curves(answer: Answer, ranked: Sequence[Row], goal: _Goal) -> Section:
     along = max(numeric, key=lambda name: len({row["params"][name] for row in ranked}), default=None)
     if along is None or len({row["params"][along] for row in ranked}) < 2:
         bars = [(_label(answer, row), [Bar(words(goal.metric), 0, goal.of(row))]) for row in ranked[:MOST_ROWS]]
-        return Section(title, chart=Chart(goal.dimension, bars, [words(goal.metric)]))
+        totals = [figure(goal.of(row), goal.dimension) for row in ranked[:MOST_ROWS]]
+        return Section(title, chart=Chart(goal.dimension, bars, [words(goal.metric)], totals=totals))
     lines: dict[str, list[Point]] = {}
     for row in sorted(ranked, key=lambda row: row["params"][along]):
         point = Point(row["params"][along], goal.of(row), _label(answer, row))

@@ -35,12 +35,13 @@ class Outcome:
 def outcome_of(answer: Answer) -> Outcome:
     error = next((each for each in answer.findings if each.severity == "error"), None)
     gap = answer.objective.gap if answer.objective else math.nan
+    metrics = Answer(question=answer.question, status=answer.status, metrics=answer.metrics).to_dict()["metrics"]
     return Outcome(
         answer.status,
         answer.verified,
         answer.stopped,
         float(gap) if math.isfinite(gap) else None,
-        {name: value for name, value in answer.to_dict()["metrics"].items() if value is not None},
+        {name: value for name, value in metrics.items() if value is not None},
         error.code if error else None if answer.verified else "no-plan",
         error.message if error else None if answer.verified else "no plan was found",
         list(dict.fromkeys(each.code for each in answer.findings if each.severity == "warning")),

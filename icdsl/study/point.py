@@ -13,6 +13,8 @@ from typing import Any
 from icdsl import questions
 from icdsl.base.budget import Budget
 from icdsl.base.diagnostics import SpecError, raise_errors
+from icdsl.questions.options import Options
+from icdsl.spec.schema import Question
 from icdsl.study.outcome import Outcome, outcome_of, refused
 from icdsl.study.parcel import unpack
 from icdsl.study.version import fingerprint
@@ -41,7 +43,8 @@ def run_point(
     if lacks := [digest for digest in (files or {}).values() if digest and not (_shelf() / digest).exists()]:
         return reply | {"lacks": lacks}
     copies = {path: _shelf() / (digest or "absent") / Path(path).name for path, digest in (files or {}).items()}
-    outcome, answer = _planned(*unpack(task, lambda path: copies.get(path, Path(path))), cancelled)
+    question, options, time_limit, gap = unpack(task, lambda path: copies.get(path, Path(path)))
+    outcome, answer = _planned(question, options, Budget(time_limit, gap, cancelled=cancelled))
     text = json.dumps([asdict(outcome) | {"answer": None}, answer])
     for path, copy in copies.items():
         text = text.replace(json.dumps(str(copy))[1:-1], json.dumps(path)[1:-1])
@@ -49,10 +52,7 @@ def run_point(
     return reply | {"outcome": plain | {"answer": zlib.compress(json.dumps(answer).encode(), 1) if answer else b""}}
 
 
-def _planned(
-    question: Any, options: Any, time_limit: float, gap: float, cancelled: Callable[[], bool]
-) -> tuple[Outcome, dict[str, Any] | None]:
-    budget = Budget(time_limit, gap, cancelled=cancelled)
+def _planned(question: Question, options: Options, budget: Budget) -> tuple[Outcome, dict[str, Any] | None]:
     try:
         raise_errors(questions.validate(question, options.at))
         answer = questions.plan(question, options, budget)

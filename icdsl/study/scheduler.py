@@ -2,10 +2,11 @@
 
 import logging
 import socket
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, wait
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
@@ -15,7 +16,7 @@ from icdsl.study.dispatch import Halted, other_version
 from icdsl.study.version import fingerprint
 
 #: Seconds for the scheduler to answer, and for a first worker to join it.
-CONNECT_SECONDS = 5
+CONNECT_SECONDS, JOIN_SECONDS = 5, 10
 #: Seconds for which a study goes on with no worker, since a lost one may be starting again.
 DESERTED_SECONDS = 60
 _COUNT_SECONDS = 1
@@ -37,7 +38,7 @@ class Scheduler(Executor):
         self._open = ExitStack()
         try:
             self._open.enter_context(_quiet())
-            self._client = dask.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+            self._client = _promptly(lambda: dask.Client(address, timeout=CONNECT_SECONDS, set_as_default=False))
             self._open.callback(self._client.close, timeout=CONNECT_SECONDS)
             self._meet_workers()
         except Exception as error:  # Dask raises many sorts, by protocol and by what is at the other end.
@@ -75,7 +76,7 @@ class Scheduler(Executor):
         return sum(threads.values())
 
     def _meet_workers(self) -> None:
-        deadline = time.monotonic() + CONNECT_SECONDS
+        deadline = time.monotonic() + JOIN_SECONDS
         while not self._count():
             if time.monotonic() > deadline:
                 raise self._deserted()
@@ -109,6 +110,23 @@ def _knock(address: str) -> None:
             socket.create_connection((host, port or _DEFAULT_PORT), CONNECT_SECONDS).close()
     except (OSError, UnicodeError) as error:
         raise _unreachable(address, error) from None
+
+
+def _promptly(connect: Callable[[], Any]) -> Any:
+    """Dask's own timeout does not cover a peer that accepts the connection and then says nothing."""
+    client: Future[Any] = Future()
+
+    def attempt() -> None:
+        try:
+            client.set_result(connect())
+        except Exception as error:
+            client.set_exception(error)
+
+    threading.Thread(target=attempt, name="icdsl-connect", daemon=True).start()
+    if not wait([client], CONNECT_SECONDS).done:
+        client.add_done_callback(lambda late: late.exception() or late.result().close())
+        raise TimeoutError(f"no scheduler spoke within {CONNECT_SECONDS:g} s")
+    return client.result()
 
 
 def _unreachable(address: str, error: Exception) -> SpecError:

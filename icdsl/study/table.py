@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from icdsl.answer import Answer
-from icdsl.base.shape import Maybe, expect
+from icdsl.base.shape import Maybe, expect, with_integers
 
 _STANDING = ("status", "verified", "rank", "pareto")
 _REMARKS = ("gap", "stopped", "code", "reason")
@@ -42,8 +42,8 @@ def cell(value: object) -> str:
     ('-1.5', "'-1+1", "' =A1", "a;'=A1", '', 'true')
     """
     if value is None or isinstance(value, int | float):
-        return "" if value is None else json.dumps(value)
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        return "" if value is None else json.dumps(with_integers(value))
+    text = value if isinstance(value, str) else json.dumps(with_integers(value), ensure_ascii=False)
     # Where the comma is the decimal mark, a spreadsheet parts cells at `;` and sees no quotes but those that lead one.
     pieces = "".join(each if each.isprintable() else " " for each in text).split(";")
     return ";".join(f"'{piece}" if _is_formula(piece) else piece for piece in pieces)

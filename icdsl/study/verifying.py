@@ -11,6 +11,7 @@ from icdsl.base.budget import Budget
 from icdsl.base.diagnostics import SpecError, raise_errors
 from icdsl.base.shape import SEPARATOR, Maybe, expect
 from icdsl.questions.options import Options
+from icdsl.questions.requirements import judge
 from icdsl.study.answering import answer_of
 from icdsl.study.outcome import Outcome, outcome_of, refused
 from icdsl.study.rows import Row, rank, row_of
@@ -63,6 +64,9 @@ def _judged(sweep: Sweep, index: int, row: Mapping[str, Any]) -> Row:
     except SpecError as error:
         return row_of(row["params"], refused(error.diagnostics), None, ())
     outcome = Outcome(**given)
+    if str(outcome.code).startswith("requirement-") and not any(judge(design.ask, outcome.metrics)):
+        # It was the study's own filter that left it out, and that is applied afresh.
+        outcome = replace(outcome, verified=True, code=None, reason=None)
     if not outcome.verified and outcome.code is None:
         outcome = replace(outcome, code="no-plan", reason="its answer was not accepted")
     return row_of(row["params"], outcome, design, sweep.goals)

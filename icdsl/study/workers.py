@@ -12,7 +12,7 @@ from icdsl.study.scheduler import Scheduler
 @contextmanager
 def engaged(count: int | None, scheduler: str | None, executor: Executor | None) -> Iterator[Workers]:
     """The caller's executor, which is left running; or Dask's workers; or `count` processes; or, for 0, this one."""
-    if executor:
+    if executor is not None:
         width = count or getattr(executor, "_max_workers", None) or usable_cores()
         yield Workers(executor, lambda: width, are_local=False)
     elif scheduler is not None:

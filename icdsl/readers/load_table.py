@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -154,11 +155,12 @@ def _windows(rows: list[Row], columns: _Columns) -> list[int]:
 
 def _places(labels: Sequence[str]) -> list[int]:
     """Numbers go in their own order, and names in that of the table."""
-    distinct = list(dict.fromkeys(label.casefold() for label in labels))
+    labels = [unicodedata.normalize("NFKC", label).casefold() for label in labels]
+    distinct = list(dict.fromkeys(labels))
     if all(re.fullmatch(r"\d{1,18}(\.0+)?", label) for label in distinct):
         distinct.sort(key=float)
     place = {label: index for index, label in enumerate(distinct)}
-    return [place[label.casefold()] for label in labels]
+    return [place[label] for label in labels]
 
 
 def _index(row: Row, column: int, what: str) -> int:

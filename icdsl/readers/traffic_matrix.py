@@ -12,7 +12,7 @@ from icdsl.base.units import BYTES, NUMBER, measure
 
 MOST_RANKS = 1024
 
-_NUMERIC = re.compile(r"[-+.]?[0-9]")
+_NUMERIC = re.compile(r"[-+.]?\d")
 
 
 def read_matrix(path: Path, named_at: Span | None = None) -> tuple[tuple[float, ...], ...]:

@@ -17,6 +17,7 @@ from icdsl.report.pages import TEMPLATES, page
 from icdsl.report.terminal import summary
 from icdsl.report.trace import trace
 from icdsl.spec import Spec, Study
+from icdsl.study.answering import best_answer
 from icdsl.study.table import as_csv
 
 
@@ -94,7 +95,8 @@ class Delivery:
         if self.report and self.report not in self._tables:
             yield self.report, page(result, title, self.report.suffix.lower())
         if self.trace:
-            yield self.trace, console.as_json(trace(result))
+            shown = {name: best_answer(each) if "best" in each.plan else each for name, each in result.answers.items()}
+            yield self.trace, console.as_json(trace(Result(shown)))
 
 
 def _is_void(result: Result) -> bool:

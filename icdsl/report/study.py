@@ -34,7 +34,7 @@ def headline(answer: Answer) -> str:
     if not ranked or not goals:
         return f"No design is accepted, of {counted(len(rows), 'point')}." if rows else ""
     figures = ", ".join(f"{words(goal.metric)} {figure(goal.of(ranked[0]), goal.dimension)}" for goal in goals)
-    among = f"the {len(ranked):,} accepted of " * (len(ranked) < len(rows)) + counted(len(rows), "design")
+    among = counted(len(rows), "design") + f" ({len(ranked):,} accepted)" * (len(ranked) < len(rows))
     front = sum(row["pareto"] for row in ranked)
     others = f" {counted(front, 'design is', 'designs are')} on the Pareto front." if len(goals) > 1 else ""
     return f"The best of {among} has {_label(answer, ranked[0])}: {figures}.{others}"
@@ -49,9 +49,14 @@ def sections(answer: Answer) -> Iterator[Section]:
     if ranked and goals:
         yield _table(answer, ranked, goals)
     if rest := [row for row in answer.plan.get("points", ()) if not row["verified"] and row["code"] != "not-run"]:
-        lines = [[_label(answer, row), row["status"], row["reason"]] for row in rest]
+        lines = [[_label(answer, row), _why(row), row["reason"]] for row in rest]
         table = Table(("design", "status", "reason"), lines, values=lines)
         yield Section("Not accepted", table, brief=_BRIEF_LEFT_OUT)
+
+
+def _why(row: Row) -> str:
+    """A point that has a plan is not shown as "optimal" among those that are left out."""
+    return str(row["status"]) if row["status"] in ("infeasible", "unknown") else "left out"
 
 
 def _goals(answer: Answer) -> list[_Goal]:
@@ -65,7 +70,7 @@ def _ranked(answer: Answer) -> list[Row]:
 
 def _table(answer: Answer, ranked: Sequence[Row], goals: Sequence[_Goal]) -> Section:
     params = list(ranked[0]["params"])
-    has_front, has_gap = len(goals) > 1, any(row["gap"] for row in ranked)
+    has_front, has_gap = len(goals) > 1, any(round(row["gap"] or 0, 4) for row in ranked)
     columns = ["rank", *params, *(words(goal.metric) for goal in goals), *["gap"] * has_gap, *["front"] * has_front]
     shown, values = [], []
     for row in ranked:
@@ -96,7 +101,7 @@ def _front(answer: Answer, ranked: Sequence[Row], goals: Sequence[_Goal]) -> Sec
     best = Series("best", [Point(x.of(ranked[0]), y.of(ranked[0]), f"best: {_label(answer, ranked[0])}")], "chosen")
     series = [each for each in (Series("dominated", points(False), "faint"), front, best) if each.points]
     plot = Plot(Axis(words(x.metric), x.dimension, zero=False), Axis(words(y.metric), y.dimension, zero=False), series)
-    note = "No design is at least as good as one on the front in every objective, and better in some."
+    note = "A design is on the front if no other beats it in one objective without losing in another."
     return Section("Pareto front", chart=plot, note=note + " The first two objectives are drawn." * (len(goals) > 2))
 
 

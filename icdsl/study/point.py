@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cache
+from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +71,10 @@ def _planned(question: Question, options: Options, budget: Budget) -> tuple[Outc
 @cache
 def _shelves() -> "tempfile.TemporaryDirectory[str]":
     """Private to this process, and removed when it ends."""
-    return tempfile.TemporaryDirectory(prefix="icdsl-files-", ignore_cleanup_errors=True)
+    folder = tempfile.TemporaryDirectory(prefix="icdsl-files-", ignore_cleanup_errors=True)
+    # A worker that `multiprocessing` has forked runs these finalizers as it ends, and no others.
+    Finalize(None, folder.cleanup, exitpriority=0)
+    return folder
 
 
 def _shelf() -> Path:

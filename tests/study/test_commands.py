@@ -53,6 +53,11 @@ def test_a_report_draws_the_points(run, objectives, vary):
     assert "<svg" in Path("s.html").read_text() and "Designs" in Path("s.md").read_text()
 
 
+def test_the_trace_is_of_the_best_point(run):
+    run("plan s.icn --only s --trace t.json")
+    assert max(each.get("dur", 0) for each in json.loads(Path("t.json").read_text())["traceEvents"]) == 20_000
+
+
 def test_the_table_is_the_same_by_every_way(run):
     run("plan s.icn --out s.json --csv a.csv --report b.csv")
     run("plan s.icn --out c.csv")
@@ -166,3 +171,21 @@ def test_the_manual_works():
     assert example.questions["designs"].size == 9
     failed, tried = doctest.testfile(str(ROOT / "docs/study.md"), module_relative=False, encoding="utf-8")
     assert tried and not failed
+
+
+def test_a_saved_point_does_not_outlive_its_signed_inventory(run):
+    Path("site.icn").write_text("cluster hall { nodes dgx { type = std.dgx_h100, count = 2 } }")
+    run("trust keygen east")
+    run("trust sign site.icn hall --domain east.example --key east.key --valid 7d --version 1 --out east.json")
+    Path("s.icn").write_text("""
+        import "site.icn" as site
+        import "east.icn" as east
+        param copies = 1
+        param where = site.hall
+        job train { tasks worker { count = copies, devices = 8 } }
+        allocate today { jobs = [train], on = [where] }
+        study s { ask = today, vary { where = [east.signed], copies = [1, 2, 3] }, maximize = "devices" }""")
+    Path("east.icn").write_text('domain signed { name = "east.example", inventory = "east.json", keys = ["east.pub"] }')
+    found = icdsl.Result.from_dict(json.loads(run("plan s.icn --only s --json")[1])).answers["s"]
+    assert column(found, "devices") == [8, 16, 0] and "3 of 3 points are taken" in run("plan s.icn --only s")[2]
+    assert run("plan s.icn --only s --at 2999-01-01T00:00:00Z")[0] == 2

@@ -220,3 +220,14 @@ def test_a_built_study_varies_the_params_of_a_loaded_spec():
 def test_a_built_study_is_checked(fields):
     with pytest.raises(icdsl.SpecError):
         answer(Study(**{"name": "s", "ask": Place(loads=[1, 2], devices=2), "vary": {"slots": [2]}} | fields))
+
+
+def test_serving_is_ranked_by_its_own_objective_and_filtered_by_the_hour():
+    facts = """param count = 1
+        node box { device = std.h100, devices = count, scale_up { bandwidth = 450 GB/s } }
+        serve chat {
+          model = std.llama3_8b, on { nodes n { type = box, count = 1 } }, prompt = 100, output = 100
+          parallel { tensor = 1, pipeline = 1 }, concurrency = 8, disaggregate = false
+        }"""
+    found = study("ask = chat, vary { count = [1, 2, 4] }, require cheap: cost <= 2 * std.h100.price", facts)
+    assert column(found, "rank") == [2, 1, None] and column(found, "code")[2] == "requirement-failed"

@@ -30,3 +30,8 @@ TABLE_LINES = 4_000_000
 TABLE_CELLS = 40_000_000
 #: Lines of what a command printed, such as `ibnetdiscover`.
 PRINTED_LINES = 10_000_000
+#: Flows in one call of `simulate_flows`, and links in all their routes.
+FLOWS = 20_000_000
+HOPS = 200_000_000
+#: The ranks of all the collectives in a `simulate` question. With a matrix, each pair of ranks counts.
+SENDERS = 2**24

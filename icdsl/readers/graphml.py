@@ -12,8 +12,8 @@ SIGNATURE = re.compile(r"<(?:\w+:)?graphml[\s>]")
 MOST_ELEMENTS = 3_000_000
 DEEPEST = 100
 
-#: One with a value in single quotes is not matched, since that may hold any character.
-_TAG = re.compile(r'<(?!!)(?:"[^"<>]*+"|[^<>\'])*+>')
+_TAG = re.compile(r"""<(?!!)(?:"[^"<>]*+"|'[^'<>]*+'|[^<>])*+>""")
+_SINGLE_QUOTED = re.compile(r"(?<==)('[^']*+')")
 
 
 @dataclass(slots=True)
@@ -37,7 +37,13 @@ class Graph:
 
 def parse_graphml(text: str, file: str) -> Graph:
     """Curly quotes and odd spaces inside a tag's markup are read as plain ones. Text between tags is left alone."""
-    return _Parser(text if text.isascii() else _TAG.sub(lambda tag: plain_text(tag[0]), text), file).parse()
+    return _Parser(text if text.isascii() else _TAG.sub(_plain_tag, text), file).parse()
+
+
+def _plain_tag(tag: re.Match[str]) -> str:
+    parts = _SINGLE_QUOTED.split(tag[0])
+    parts[::2] = map(plain_text, parts[::2])
+    return "".join(parts)
 
 
 class _Parser:

@@ -1,8 +1,8 @@
 """The engine for a caller who has only links and flows."""
 
 import struct
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.sparse import csr_array
 
 from icdsl.base.jit import compiled, entry_point
+from icdsl.base.limits import FLOWS, HOPS
 from icdsl.sim.engine import Links, Tasks, run
 
 Floats = NDArray[np.float64]
@@ -29,7 +30,8 @@ def simulate_flows(capacities: ArrayLike, starts: ArrayLike, sizes: ArrayLike, r
     flow twice. A flow with no bytes or no links finishes as it starts.
 
     Raises ValueError, naming the flow or link, for a negative or NaN value, an infinite start or size, a bad link
-    index, lists of unequal lengths, bytes on a link of zero capacity, or a time that no float can hold.
+    index, lists of unequal lengths, bytes on a link of zero capacity, or a time that no float can hold. So it does
+    past 20,000,000 flows or links, or 200,000,000 links in all the routes.
 
     >>> simulate_flows([10, 4], starts=[0, 0, 0], sizes=[4, 2, 20], routes=[[0, 1], [1], [0]]).tolist()
     [1.5, 1.0, 2.4]
@@ -66,6 +68,7 @@ def _amounts(values: Any, name: str, owner: str, *, finite: bool) -> Floats:
     if hasattr(values, "__array__"):
         values = np.asarray(values)
     if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "iuf":
+        _check_count(len(values), FLOWS, f"{owner}s")
         amounts = values.astype(np.float64)
     else:
         values = _listed(values, f"each {owner} needs one number as its {name}")
@@ -83,6 +86,8 @@ def _amounts(values: Any, name: str, owner: str, *, finite: bool) -> Floats:
 def _hops(routes: Routes) -> tuple[Ints, Ints]:
     """The routes end to end: flow f crosses `links[offsets[f] : offsets[f + 1]]`."""
     if isinstance(routes, np.ndarray) and routes.ndim == 2 and np.can_cast(routes, np.int64) and routes.dtype != bool:
+        _check_count(len(routes), FLOWS, "flows")
+        _check_count(routes.size, HOPS, "links in all the routes")
         return np.arange(len(routes) + 1) * routes.shape[1], routes.astype(np.int64, "C").view(np.ndarray).ravel()
     listed = _listed(routes, "routes must be a list of link indexes for each flow")
     try:
@@ -90,6 +95,7 @@ def _hops(routes: Routes) -> tuple[Ints, Ints]:
     except TypeError:
         listed = [_listed(links, f"flow {flow} needs a list of link indexes") for flow, links in enumerate(listed)]
         lengths = [0, *map(len, listed)]
+    _check_count(sum(lengths), HOPS, "links in all the routes")
     offsets, hops = _packed(lengths, "q").cumsum(), list(chain.from_iterable(listed))
     try:
         links = _packed(hops, "q")
@@ -104,7 +110,15 @@ def _hops(routes: Routes) -> tuple[Ints, Ints]:
 def _listed(values: Any, demand: str) -> list[Any]:
     if isinstance(values, str | bytes | Mapping) or not np.iterable(values):
         raise ValueError(f"{demand}, not {values!r:.40}")
-    return values.tolist() if isinstance(values, np.ndarray) else list(values)
+    # A generator may never end.
+    known: Any = values if isinstance(values, Sized) else list(islice(values, FLOWS + 1))
+    _check_count(len(known), FLOWS, "flows or links")
+    return known.tolist() if isinstance(known, np.ndarray) else list(known)
+
+
+def _check_count(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise ValueError(f"there are more {what} than the limit of {limit:,}")
 
 
 def _packed(values: list[Any], code: str) -> NDArray[Any]:

@@ -59,6 +59,7 @@ def schedule(
     pairwise = _pairwise(question, groups, exact)
 
     for transfer in question.in_order():
+        workload.network.interrupt()
         name, start, kind = transfer.name, transfer.start, transfer.traffic_class
         after, first = [scheduled[each].last for each in transfer.earlier], len(workload)
         if isinstance(transfer, Flow):

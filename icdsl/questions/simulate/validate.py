@@ -5,7 +5,7 @@ from functools import partial
 from itertools import islice
 
 from icdsl.base.diagnostics import Diagnostic, SpecError, suggest
-from icdsl.base.limits import ERRORS
+from icdsl.base.limits import ERRORS, SENDERS
 from icdsl.questions.cluster import validate_network
 from icdsl.questions.simulate.ranks import Ranks, group_size, matrix_of
 from icdsl.spec import Collective, Simulate
@@ -47,8 +47,11 @@ def _checks(question: Simulate, wired: bool) -> Iterator[Callable[[], object]]:
     ranks = Ranks(cluster)
     for flow in question.flows:
         yield from (partial(ranks.end, flow, field) for field in ("source", "target"))
+    sent: list[int] = []
     for collective in question.collectives:
-        yield partial(_check_groups, ranks, collective)
+        yield partial(_check_groups, ranks, collective, sent)
+        if sent and sent[-1] > SENDERS:
+            break
     # An ECube that a plan is still to size has no switches to name yet.
     if question.faults and wired and not any(each.severity == "error" for each in validate_network(cluster)):
         from icdsl.graphs.faults import Directory, check_states
@@ -60,12 +63,17 @@ def _checks(question: Simulate, wired: bool) -> Iterator[Callable[[], object]]:
         yield partial(check_states, topology, question.faults)
 
 
-def _check_groups(ranks: Ranks, collective: Collective) -> None:
+def _check_groups(ranks: Ranks, collective: Collective, sent: list[int]) -> None:
+    """`sent` is the running total of the flows that the collectives so far start with."""
     count = sum(map(len, ranks.members(collective)))
     size = group_size(collective, count)
     if collective.matrix is not None and matrix_of(collective, size) and (pairs := count * (size - 1)) > MOST_PAIRS:
         message = f"this matrix makes {pairs:,} flows in all its groups, and the limit is {MOST_PAIRS:,}"
         raise SpecError(collective.diagnostic("matrix", "too-large", message, "simulate fewer `nodes`"))
+    sent.append(sum(sent[-1:]) + (count if collective.matrix is None else count * (size - 1)))
+    if sent[-1] > SENDERS:
+        message = f"the collectives up to here have {sent[-1]:,} ranks or pairs in all, and the limit is {SENDERS:,}"
+        raise SpecError(collective.diagnostic(None, "too-large", message, "simulate fewer of them, or fewer `nodes`"))
     if size == 1:
         message = "each group has one rank, so this collective moves nothing"
         raise SpecError(collective.diagnostic("group_size", "no-traffic", message, severity="warning"))

@@ -43,6 +43,14 @@ class JsonFile:
             token = member
         return Span.at(self.file, self.text, token.start(), len(token[0]))
 
+    def member_spans(self) -> Iterator[Span]:
+        """Where each member of the outermost list or object is written, in one pass over the text."""
+        if opening := _TOKEN.search(self.text):
+            line, previous = 1, 0
+            for _, token in _members(opening):
+                line, previous = line + self.text.count("\n", previous, token.start()), token.start()
+                yield Span(self.file, line, previous - self.text.rfind("\n", 0, previous), len(token[0]), self.text)
+
 
 class _BadNumber(Exception):
     pass

@@ -28,6 +28,8 @@ ERRORS = 200
 #: Lines of a table, blank ones included, and the cells in all of them.
 TABLE_LINES = 4_000_000
 TABLE_CELLS = 40_000_000
+#: Columns of a table whose header gives each its meaning, as that of nodes does.
+TABLE_COLUMNS = 1000
 #: Lines of what a command printed, such as `ibnetdiscover`.
 PRINTED_LINES = 10_000_000
 #: Flows in one call of `simulate_flows`, and links in all their routes.
@@ -35,3 +37,5 @@ FLOWS = 20_000_000
 HOPS = 200_000_000
 #: The ranks of all the collectives in a `simulate` question. With a matrix, each pair of ranks counts.
 SENDERS = 2**24
+#: Times that an inventory names a node again, as Slurm does for each partition that it is in.
+REPEATS = 4_000_000

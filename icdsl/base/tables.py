@@ -91,10 +91,15 @@ def find_header(text: str, spellings: Mapping[str, str]) -> Header | None:
 def rows_under(header: Header, text: str, file: str) -> Iterator[Row]:
     """The rows of data: totals and repeats of the header are passed over too."""
     named = {index: cell.casefold() for index, cell in enumerate(header.cells) if cell}
-    for row in rows(text, file, header.separator, "bad-table", after=header.line):
+    if max(named) >= limits.TABLE_COLUMNS:
+        message = f"this table has more columns than the limit of {limits.TABLE_COLUMNS:,}"
+        raise SpecError(Diagnostic("too-large", message, header.span(text, file)))
+
+    def is_data(row: Row) -> bool:
         is_header = all(row.at(index).casefold() == cell for index, cell in named.items())
-        if not is_header and not is_total(next(filter(None, row.cells))):
-            yield row
+        return not is_header and not is_total(next(filter(None, row.cells)))
+
+    return filter(is_data, rows(text, file, header.separator, "bad-table", after=header.line))
 
 
 def numerals_by_column(header: Header, text: str, file: str, usual: dict[str, bool]) -> Callable[[str], Numerals]:

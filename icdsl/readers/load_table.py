@@ -22,6 +22,8 @@ from icdsl.spec.model import MOST_LAYERS
 _EXPERT = re.compile(r"(?:e|exp|expert)?(\d{1,9})")
 _NUMERIC = re.compile(r"[-+\u2212(]?[.,]?\d[\d.,'\s\u2019]*+(e[-+]?\d+)?\)?|[-+]?(nan|inf)", re.IGNORECASE)
 _AVERAGES = ("mean", "average")
+#: Columns of no known meaning that are tried as the names of windows.
+_MOST_TRIED = 32
 _ROLES = {
     "layer": ("layer", "block", "moelayer"),
     "window": ("window", "step", "iteration", "iter", "domain", "dataset", "workload"),
@@ -146,7 +148,7 @@ def _windows(rows: list[Row], columns: _Columns) -> list[int]:
     labels = [row.at(columns.roles.get("window")) for row in rows]
     keys = [tuple(row.at(columns.roles.get(role)) for role in ("layer", "source", "expert")) for row in rows]
     if "layer" in columns.roles and len(set(zip(labels, keys, strict=True))) < len(rows):
-        for column in columns.others:
+        for column in columns.others[:_MOST_TRIED]:
             finer = [f"{label}\n{row.at(column)}" for label, row in zip(labels, rows, strict=True)]
             if len(set(zip(finer, keys, strict=True))) == len(rows) == len(set(finer)) * len(set(keys)):
                 return _places(finer)

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import ClassVar
 
 from icdsl.base.diagnostics import Diagnostic, Span, SpecError
@@ -39,15 +40,19 @@ class Interior:
 
 
 def read_nvidia_smi(text: str, file: str) -> Interior:
-    lines = [(line.split(), span) for line, span in numbered_lines(re.sub(r"\x1b?\[[04]m", "", text), file)]
-    first = next(index for index, (words, _) in enumerate(lines) if words[:2] == ["GPU0", "X"])
-    header = lines[first - 1][0] if first else []
+    rest = ((line.split(), span) for line, span in numbered_lines(re.sub(r"\x1b?\[[04]m", "", text), file))
+    header: list[str] = []
+    for first in rest:
+        if first[0][:2] == ["GPU0", "X"]:
+            break
+        header = first[0]
+    lines = [first, *islice(rest, _MOST_ROWS)]
     names = header[: header.index("CPU")] if "CPU" in header else header
     if names[:1] != ["GPU0"] or len(names) > _MOST_ROWS:
         message = f"the line above this one must name the columns, of which there may be {_MOST_ROWS:,}"
-        raise SpecError(Diagnostic("bad-topology", message, lines[first][1], "save the whole output of the command"))
-    rows = _rows(names, lines[first:])
-    if again := next((span for words, span in lines[first + 1 :] if words[:2] == ["GPU0", "X"]), None):
+        raise SpecError(Diagnostic("bad-topology", message, first[1], "save the whole output of the command"))
+    rows = _rows(names, lines)
+    if again := next((span for words, span in chain(lines[1:], rest) if words[:2] == ["GPU0", "X"]), None):
         raise SpecError(Diagnostic("bad-topology", "a second table starts here", again, "keep one node's in a file"))
 
     gpus = [index for index, name in enumerate(names) if re.fullmatch(r"GPU[0-9]+", name)]
@@ -66,9 +71,7 @@ def read_nvidia_smi(text: str, file: str) -> Interior:
         assumptions.append(f"only the {counted(len(near), 'NIC')} on a GPU's PCIe switch carry the GPUs' traffic")
     counts = f"{counted(len(gpus), 'GPU')}, {counted(nvlinks, 'NVLink')} each, {counted(len(others), 'NIC')}"
     cpus = _threads([rows[gpu][len(names)] for gpu in gpus if len(rows[gpu]) > len(names)])
-    return Interior(
-        lines[first][1], len(gpus), nvlinks, switched, len(near or others), cpus, counts, tuple(assumptions)
-    )
+    return Interior(first[1], len(gpus), nvlinks, switched, len(near or others), cpus, counts, tuple(assumptions))
 
 
 def _rows(names: list[str], lines: list[tuple[list[str], Span]]) -> list[list[str]]:

@@ -106,16 +106,18 @@ def _rows(path: Path, errors: list[Diagnostic]) -> Iterator[_Row]:
     if not (header := find_header(text, dict(zip(_COLUMNS, _COLUMNS, strict=True)))):
         message = "the table has no header" if text.strip() else "the file is empty"
         raise SpecError(Diagnostic("bad-table", message, Span(file), f"name the columns {', '.join(_REQUIRED)}"))
+    data = rows_under(header, text, file)
     raise_errors(_header_errors(header.names, header.span(text, file)))
     figures, counts = (numerals_by_column(header, text, file, usual) for usual in (_MARKS, {}))
-    for index, row in enumerate(rows_under(header, text, file)):
+    named = [(column, name) for column, name in enumerate(header.names) if name]
+    for index, row in enumerate(data):
         if index >= MOST_RUNS:
             raise SpecError(Diagnostic("too-large", f"a table has at most {MOST_RUNS:,} rows", row.span))
         if len(row.cells) > len(header.names):
             message = f"this row has {row.width} cells, and the header {len(header.names)}"
             errors.append(Diagnostic("bad-table", message, row.span, f"quote a cell that holds `{header.separator}`"))
         else:
-            cells = {name: row.at(column) for column, name in enumerate(header.names)}
+            cells = {name: row.at(column) for column, name in named}
             yield _Row(row.span, cells, figures, counts, errors)
 
 

@@ -44,7 +44,7 @@ _SPELLINGS = spelt(
 )
 _REQUIRED = ("tp", "prompt", "output", "concurrency")
 #: By metric, the columns that may hold it and their units.
-_MEASURES = {
+_MEASURES: dict[str, dict[str, float]] = {
     "token_time": {"token_s": 1, "token_ms": 1e-3},
     "tokens_per_second": {"output_tokens_per_s": 1},
     "first_token_time": {"first_token_s": 1, "first_token_ms": 1e-3},
@@ -137,8 +137,8 @@ def _saved(text: str, listing: Listing) -> Iterator[table.Row]:
     for number, part in islice(lines, MOST_RUNS + 1) if appended else [(0, text)]:
         document = parse_json("\n" * number + part, listing.file, finite=False)
         several = isinstance(document.value, list)
-        for index, result in enumerate(document.value if several else [document.value]):
-            span = document.span(index) if several else document.span()
+        results, spans = (document.value, document.member_spans()) if several else ([document.value], [document.span()])
+        for result, span in islice(zip(results, spans, strict=True), MOST_RUNS + 1):
             if cells := _result(result, span, listing):
                 yield table.Row(cells, span, listing)
 

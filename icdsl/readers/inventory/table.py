@@ -96,21 +96,22 @@ class Row:
 
 def rows(text: str, header: Header, listing: Listing, spellings: Mapping[str, str] | None) -> Iterator[Row]:
     """The rows that are neither blank nor totals. If there are `spellings`, any other column gets a warning."""
-    here = header.span(text, listing.file)
+    here, data = header.span(text, listing.file), rows_under(header, text, listing.file)
     named = [(name, cell) for name, cell in zip(header.names, header.cells, strict=True) if name]
+    absent = [each for each, usual in (spellings or {}).items() if usual not in header.names]
     seen: dict[str, str] = {}
     for name, cell in named:
         if name in seen:
             raise SpecError(Diagnostic("bad-table", f"`{seen[name]}` and `{cell}` are the same column", here))
         seen[name] = cell
         if spellings and name not in spellings:
-            near = nearest(name, [each for each, usual in spellings.items() if usual not in header.names])
+            near = nearest(name, absent)
             remedy = near and f"if it is `{near}`, name it so"
             listing.warn("unknown-resource", f"the column `{cell[:80]}` is not read", here, remedy)
     width = 1 + max(index for index, name in enumerate(header.names) if name)
     # Only a spreadsheet that parts cells by commas is sure to write a decimal point.
     numerals = numerals_by_column(header, text, listing.file, usual_marks(",") if header.separator == "," else {})
-    for row in rows_under(header, text, listing.file):
+    for row in data:
         if len(row.cells) > len(header.names) or row.width < min(width, 2):
             message = f"this row has {row.width} cells, and the header {width}"
             listing.error("bad-table", message, row.span, f"quote a cell that holds `{header.separator}`")

@@ -15,7 +15,7 @@ HALVES = (
     ("failures.icn", "split", "light", ["Pipeline"]),
     ("contention.icn", "busy", "dark", ["The fabric's utilization"]),
 )
-WIDTH, HEIGHT = 760, 720
+WIDTH, HEIGHT = 780, 790
 QUIET = "gpu", "quic", "background-networking", "component-update", "sync"
 EXCERPT = """(headings) => {
   let shown = true;

@@ -15,7 +15,8 @@ from icdsl.report.segment import timelines
 
 #: Faults that the chart of the transfers has rows for.
 _MOST_FAULTS = 8
-_SLIVERS = 360
+#: Of too many transfers to draw each, how many of the last are drawn; and into how many parts their time is cut.
+_LAST_OF_MANY, _SLIVERS = 12, 360
 
 
 def headline(answer: Answer) -> str:
@@ -42,10 +43,10 @@ def sections(answer: Answer) -> Iterator[Section]:
     details, transfers = answer.details, answer.plan.get("transfers", {})
     if details.get("map"):
         yield fabric.section(details["map"])
-    if transfers:
-        yield _transfers(transfers, details.get("faults", ()))
     if len(transfers) > MOST_ROWS:
         yield _under_way(transfers)
+    if transfers:
+        yield _transfers(transfers, details.get("faults", ()))
     if details.get("timeline"):
         yield from timelines(details["timeline"])
     if details.get("activity"):
@@ -65,13 +66,15 @@ def _transfers(transfers: Mapping[str, Mapping[str, Any]], faults: Sequence[Mapp
     many = len(times) > MOST_ROWS
     names = sorted(times, key=lambda name: -times[name][1] if many else times[name])
     rows = [[clipped(name), *map(_when, times[name]), figure(times[name][1] - times[name][0], TIME)] for name in names]
-    bars = [(name, Bar("transfer", *times[name])) for name in names[:MOST_ROWS] if times[name][1] < math.inf]
+    drawn = names[:_LAST_OF_MANY] if many else names
+    bars = [(name, Bar("transfer", *times[name])) for name in drawn if times[name][1] < math.inf]
     end = max((bar.end for _, bar in bars), default=0)
     during = [fault for fault in faults if fault["start"] < end][:_MOST_FAULTS]
     bars += [(fault["name"], Bar("fault", fault["start"], min(end, _moment(fault["end"])))) for fault in during]
     chart = Chart(TIME, [(name, [bar]) for name, bar in bars], ["transfer", *["fault"] * bool(during)]) if end else None
     table = Table(("transfer", "start", "finish", "duration"), rows, {1, 2, 3})
-    return Section("Transfers", table, chart, "The last to finish come first." if many else "", brief=12)
+    note = f"The last to finish come first, and {len(drawn)} are drawn." * many
+    return Section("Transfers", table, chart, note, brief=12)
 
 
 def _under_way(transfers: Mapping[str, Mapping[str, Any]]) -> Section:

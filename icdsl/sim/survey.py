@@ -28,12 +28,14 @@ def fabric_map(simulation: Simulation) -> dict[str, Any]:
     is_grid = torus is not None and len(torus.dimensions) == 2 and len(topology.node_names) <= _TORUS_NODES
     places, place_of = _places(topology, _TORUS_NODES if is_grid else _NODES)
     arcs = table.arc if table.hashed else table.bundles.arc_link
-    used = link_utilization(simulation)[table.first_fabric + arcs].reshape(-1, 2)
-    ends = np.sort(place_of[topology.cables.ends], axis=1)
-    pairs, pair, cables = np.unique(ends @ [len(places), 1], return_inverse=True, return_counts=True)
-    peak, mean = np.zeros(len(pairs)), np.bincount(pair, used.mean(axis=1)) / cables
-    np.maximum.at(peak, pair, used.max(axis=1))
-    columns = (*np.divmod(pairs, len(places)), cables, mean.round(6), peak.round(6))
+    out, back = link_utilization(simulation)[table.first_fabric + arcs].reshape(-1, 2).T
+    first, second = place_of[topology.cables.ends].T
+    pair = np.minimum(first, second) * len(places) + np.maximum(first, second)
+    cables, total = np.bincount(pair), np.bincount(pair, out + back)
+    pairs, peak = np.flatnonzero(cables), np.zeros(len(cables))
+    np.maximum.at(peak, pair, np.maximum(out, back))
+    mean = total[pairs] / (2 * cables[pairs])
+    columns = (*np.divmod(pairs, len(places)), cables[pairs], mean.round(6), peak[pairs].round(6))
     links = [list(link) for link in zip(*(column.tolist() for column in columns), strict=True)]
     return {"places": places, "links": links} | ({"columns": torus.dimensions[0]} if torus and is_grid else {})
 

@@ -27,6 +27,10 @@ study choice {
   minimize = ["time", "network_cost"]
 }
 place experts { loads = [[6, 1, 3, 2], [1, 1, 1, 1]], devices = 2, previous = "trivial" }
+serve chat {
+  model { layers = 2, hidden = 512, ffn = 1024, heads = 8, vocab = 1000 }
+  on = rack, prompt = 64, output = 64, disaggregate = false, parallel { tensor = 1, pipeline = 1 }
+}
 
 node wide { device = std.h100, devices = 8, cpus = 16 }
 cluster pool { nodes n { type = wide, count = 3 }, running old { node = "n-0", devices = [0] } }

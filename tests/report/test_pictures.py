@@ -36,6 +36,7 @@ def simulated(shape, nodes, nics=1, more=""):
         ("incast", "All 2 transfers finish in"),
         ("experts", "busiest of 2 devices carries 8.3 % more than the mean."),
         ("queue", "2 of 3 jobs are admitted, on 12 of 24 devices."),
+        ("chat", "on 4 devices serve"),
         ("choice", "The best of 6 designs"),
     ],
 )

@@ -90,7 +90,8 @@ def web(picture: Web, title: str) -> Markup:
         f"{title}: {len(picture.edges):,} connections, coloured by {picture.shades.title}",
         height,
         markup.stretched(height, *edges),
-        *(part for at, each in enumerate(picture.vertices) for part in _vertex(picture, each, height, at in busiest)),
+        *(_vertex(each, height) for each in picture.vertices),
+        *(_name(picture, each, height, at in busiest) for at, each in enumerate(picture.vertices)),
     )
     labels = (tag("div", "", label, title=label, style=f"line-height:{_ROW_HEIGHT}px") for label, _ in picture.rows)
     return tag("figure", "", _key(picture.shades), tag("div", "bars", tag("div", "labels", *labels), canvas))
@@ -108,15 +109,18 @@ def _edge(picture: Web, edge: Edge, height: int) -> Markup:
     return tag("path", f"edge {_shade(picture.shades, shade)}", markup.tooltip(edge.label), d=path, stroke_width=width)
 
 
-def _vertex(picture: Web, vertex: Vertex, height: int, matters: bool) -> Iterator[Markup]:
+def _vertex(vertex: Vertex, height: int) -> Markup:
     x, y, name = percent(vertex.x), vertex.y * height, markup.tooltip(vertex.name)
     if vertex.is_switch:
-        yield tag("rect", "vertex", name, x=x, y=y, width=10, height=10, rx=2, transform="translate(-5 -5)")
-    else:
-        yield tag("circle", "vertex", name, cx=x, cy=y, r=4.5)
+        return tag("rect", "vertex", name, x=x, y=y, width=10, height=10, rx=2, transform="translate(-5 -5)")
+    return tag("circle", "vertex", name, cx=x, cy=y, r=4.5)
+
+
+def _name(picture: Web, vertex: Vertex, height: int, matters: bool) -> str:
+    x, y = percent(vertex.x), vertex.y * height
     fellows = sum(other.y == vertex.y for other in picture.vertices) if picture.rows else len(picture.vertices)
     if not matters and fellows > (_MOST_NAMED_IN_ROW if picture.rows else _MOST_NAMED_IN_RING):
-        return
+        return ""
     text = markup.shortened(vertex.name, _LONGEST_NAME)
     levels = [other.y for other in picture.vertices]
     if picture.rows and vertex.y in (min(levels), max(levels)):
@@ -125,4 +129,4 @@ def _vertex(picture: Web, vertex: Vertex, height: int, matters: bool) -> Iterato
     else:
         anchor, dx = ("end", -10) if vertex.x > 0.95 else ("start", 10)
         dy = 4 if picture.rows else -6
-    yield tag("text", "strong" if matters else "strong spare", text, x=x, dx=dx, y=y + dy, text_anchor=anchor)
+    return tag("text", "strong" if matters else "strong spare", text, x=x, dx=dx, y=y + dy, text_anchor=anchor)

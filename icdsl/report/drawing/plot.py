@@ -40,7 +40,7 @@ def draw(plot: Plot, title: str) -> Markup:
     series = plot.drawn
     frame = _Frame(*rulers(plot), _LOW_HEIGHT if all(each.style == "steps" for each in series) else _HEIGHT)
     styled = list(zip(series, _classes(series), strict=True))
-    in_depth = sorted(styled, key=lambda pair: _DEPTH.index(pair[0].style))
+    in_depth = sorted(reversed(styled), key=lambda pair: _DEPTH.index(pair[0].style))
     limits = [(text, frame.across.at(value)) for text, value in _limits(plot.x)]
     ticks = [(text, frame.height * (1 - at)) for text, at in frame.up.ticks()]
     canvas = markup.canvas(

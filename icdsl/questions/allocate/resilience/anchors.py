@@ -175,7 +175,9 @@ class Anchors:
             or Spot(node, each.devices) not in homes
         }
         lost = next((unit for unit, nodes in losses.nodes.items() if hit <= set(nodes)), None)
-        for repair in repairs if hit and lost else ():
+        if not hit or not lost:
+            return None
+        for repair in repairs:
             if lost in (Unit(repair.lost.cluster, name) for name in (repair.lost.name, *repair.alike)):
                 if repair.lost not in losses.nodes:
                     return None

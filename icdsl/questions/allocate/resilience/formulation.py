@@ -44,8 +44,7 @@ class Anchored(Direct):
                     stay = self._stays[job, at] = model.variable("stays_put", job, at, high=1)
                     stayers[job, group, spot.node][stay] = 1
                     for device in spot.devices:
-                        key = (job, group, spot.node, device) if tasks.share < 1 else (spot.node, device)
-                        stayers[key][stay] = 1
+                        stayers[(job, group, spot.node, device) if tasks.share < 1 else (spot.node, device)][stay] = 1
         for key, terms in stayers.items():
             given = placed[key] if len(key) == 3 else held.get(key)
             # A whole device with no variable of its own is one that nothing else could share.

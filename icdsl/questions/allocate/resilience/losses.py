@@ -13,13 +13,14 @@ from typing import NamedTuple
 from icdsl.questions.allocate.problem import Placement, Problem, Site
 from icdsl.questions.allocate.resilience.records import Shift, Unit
 from icdsl.readers.survey import in_natural_order
-from icdsl.spec import Job
 from icdsl.spec.hosts import Host
 from icdsl.spec.job import LEVELS
 
 #: A node by the names of its cluster and itself, and a copy by its job, its task and its number.
 Node = tuple[str, str]
 Copy = tuple[str, str, int]
+#: The fields of a job that bear on a repair only through its speeds, if at all.
+_IDLE = {"name", "origin", "value", "priority", "time_limit", "model", "software", "parallel", "traffic", "workload"}
 
 
 def unit_of(level: str, site: Site, host: Host) -> Unit:
@@ -40,7 +41,10 @@ class _Contents(NamedTuple):
 
 
 class Losses:
-    """The units of one level under a plan. With `failed`, nodes that are down for that reason are still in them."""
+    """The units of one level under a plan.
+
+    With `failed`, they still have the nodes that are down for that reason, and those on which the plan has a copy.
+    """
 
     def __init__(self, problem: Problem, placements: Iterable[Placement], level: str, failed: str = "") -> None:
         self._problem, self.level = problem, level
@@ -52,12 +56,21 @@ class Losses:
             self.of[each.job].append(each)
         self._members: dict[Unit, list[tuple[Site, Host]]] = defaultdict(list)
         for site in problem.sites:
-            for host in (*site.hosts, *(each for each in site.left_out if each.down == failed)):
+            for host in (
+                *site.hosts,
+                *(
+                    each
+                    for each in site.left_out
+                    if failed and (each.down == failed or (site.name, each.name) in self.on)
+                ),
+            ):
                 self._members[unit_of(level, site, host)].append((site, host))
         for members in (members for members in self._members.values() if len(members) > 1):
             members.sort(key=lambda pair: (pair[0].name, in_natural_order(pair[1].name)))
         #: The nodes of each unit, in the order in which a swap pairs them.
         self.nodes = {unit: [(site.name, host.name) for site, host in own] for unit, own in self._members.items()}
+        if failed and level == "node":
+            self.nodes |= {Unit(*node): [node] for node in self.on}
         self._outlines: dict[Hashable, int] = {}
         self._outline_of: dict[str, int] = {}
 
@@ -130,14 +143,17 @@ class Losses:
         """A number that is equal for jobs which every rule treats the same."""
         if name not in self._outline_of:
             at = self._numbers.get(name)
-            key = None if at is None else (_rules(self._problem.jobs[at]), id(self._problem.speeds[at]))
+            key = None if at is None else _rules(self._problem, at)
             self._outline_of[name] = self._outlines.setdefault(key, len(self._outlines))
         return self._outline_of[name]
 
 
-def _rules(job: Job) -> Hashable:
+def _rules(problem: Problem, number: int) -> Hashable:
     """All of a job but what bears on no repair, so that a field that is added later tells jobs apart."""
-    return tuple(value for name, value in vars(job).items() if name not in ("name", "origin", "priority", "time_limit"))
+    job, speeds = problem.jobs[number], problem.speeds[number]
+    plain = (value for name, value in vars(job).items() if name not in _IDLE and name not in ("home", "domains"))
+    ties = problem.domain_of(job.home), problem.domains_of(job)
+    return *plain, *ties, bool(job.value), None if speeds is None else tuple(speeds.items())
 
 
 def _nameless(host: Host) -> Host:

@@ -1,6 +1,8 @@
 """Fills the holes that a loss leaves in jobs: in free room if it can, and else by putting other copies out."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 
@@ -64,6 +66,9 @@ class Mender:
 
         return sorted(jobs, key=hardness, reverse=True)
 
+    def dearest_first(self, jobs: Iterable[int]) -> list[int]:
+        return sorted(jobs, key=lambda job: (self.packing.kind(job).goal, -self.seating.seats[job].mode.worth))
+
     def forget(self) -> None:
         """Take back the loss and its repair."""
         self.seating.undo(0)
@@ -91,12 +96,14 @@ class Mender:
         """Mend a job at the cost of others, which lose their seats, if the plan is then worth more than without it."""
         seating, mark, force = self.seating, len(self.seating.log), Force(frozenset([job]), cheap=True)
         before, best, seats = self.packing.gains.copy(), None, dict[int, Seat]()
-        for way in self._forced_ways(job, cheap=True):
+        for way, guests in [*((way, []) for way in self._forced_ways(job, cheap=True)), *self._lent_ways(job)]:
             self._limit = self._trials + _PATIENCE
+            for guest in guests:
+                seating.vacate(guest)
             if (victims := self._fill(job, way, force)) is not None:
-                for victim in sorted(self.hardest_first(victims), key=lambda each: self.packing.kind(each).goal):
+                for victim in self.dearest_first(victims):
                     if not self._mend(victim, 0, force.pinned):
-                        seating.put(victim, Seat(seating.seats[victim].mode, _emptied(seating.seats[victim].spots)))
+                        seating.vacate(victim)
                 score: Floats = np.append(self.packing.gains, -self.moves(mark))
                 if compare(self.packing.gains, before) > 0 and (best is None or compare(score, best) > 0):
                     best, seats = score, {each: seating.seats[each] for each in seating.before(mark)}
@@ -186,6 +193,22 @@ class Mender:
             self._trials += 4 * SWEEP
             zones = self._prospects.clearable_zones(mode, self.lost, cheap=cheap)[:_ZONES].tolist()
             yield from (Way(mode, mode.within, zone, _emptied(holes)) for zone in zones)
+
+    def _lent_ways(self, job: int) -> Iterator[tuple[Way, list[int]]]:
+        """Into a domain that has no more to lend, each with the guests that would have to go."""
+        holes = self.seating.seats[job].spots
+        for domain, guests in self._prospects.cheapest_guests(job)[:_ZONES] if self.shapes.borders.limited else ():
+            for mode in self.modes(job):
+                if mode.within == ANYWHERE:
+                    yield Way(mode, "domain", domain, holes), guests
+                    continue
+                zones = self.shapes.hardware.zones[mode.within]
+                freed = Counter(zones.item(s.node) for each in guests for s in self.seating.seats[each].spots if s)
+                inside = (
+                    zone for zone, _ in freed.most_common() if self.shapes.borders.of_zone[mode.within][zone] == domain
+                )
+                yield from ((Way(mode, mode.within, zone, _emptied(holes)), guests) for zone in islice(inside, 1))
+        self._trials += len(self.packing.held) * self.shapes.borders.limited
 
     def _beside(self, job: int, mode: Mode, spots: Spots) -> Way | None:
         """The way in which these copies stay, if the mode lets them and they settle where the others go."""

@@ -82,7 +82,7 @@ def recovered(
     """The other jobs of the queue take what room is left, unless some loss would then have no repair."""
     question = problem.question
     fixed = replace(
-        question, moves=None, requirements=[each for each in question.requirements if each.metric != "moved"]
+        question, moves=None, requirements=tuple(each for each in question.requirements if each.metric != "moved")
     )
     shapes = Shapes(replace(problem, question=fixed))
     kept = Packing(shapes)
@@ -150,10 +150,11 @@ def _standing(problem: Problem, anchors: Anchors, found: Recovered, budget: Budg
     tiers: dict[int, dict[str, Any]] = {}
     for job, number in enumerate(anchors.numbers):
         own = problem.jobs[number]
-        tier = tiers.setdefault(own.priority, dict.fromkeys(("priority", "before", "kept", "bound"), 0))
+        tier = tiers.setdefault(own.priority, dict.fromkeys(("priority", "before", "kept", "bound", "baseline"), 0))
         tier["priority"], worth = own.priority, worth_of(problem, own)
         tier["before"] += worth
         tier["kept"] += worth * (job in best.held)
+        tier["baseline"] += worth * (job in found.baseline.held)
         if worth:
             tier["bound"] = float(tops[best.kind(job).goal])
     findings = []

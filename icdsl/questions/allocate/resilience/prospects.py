@@ -1,5 +1,6 @@
 """Where a repair should look for room, so that it need not try every node. All that it gives are hints."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -80,6 +81,33 @@ class Prospects:
             order = np.lexsort((-free, worths / np.bincount(zones, usable).clip(1) * cheap))
         ranked: Ints = order[able[order]]
         return ranked
+
+    def cheapest_guests(self, job: int) -> list[tuple[int, list[int]]]:
+        """Each domain that cannot lend a job what it needs, with the least guests whose leaving would let it."""
+        packing, of_node = self._seating.packing, self._zones["domain"]
+        own, guests = packing.kind(job), defaultdict[int, list[int]](list)
+        lacks = np.array(own.size) - packing.ledger.reach(own.home, False).spare
+        for other, (_, spots) in packing.held.items():
+            kind, domain = packing.kind(other), of_node.item(spots[0].node)
+            if kind.home != domain and kind.goal >= own.goal and of_node.item(spots[-1].node) == domain:
+                guests[domain].append(other)
+        found = []
+        for domain, others in guests.items():
+            lack, gone = lacks[domain], list[int]()
+            # A guest that is larger than what is lacking is worth its whole value for no more than that.
+            size = max(1.0, lack[0])
+            others.sort(
+                key=lambda at: (
+                    -packing.kind(at).goal,
+                    packing.held[at].mode.worth / min(size, max(1, packing.kind(at).size[0])),
+                )
+            )
+            while (lack > 0).any() and len(gone) < len(others):
+                gone.append(others[len(gone)])
+                lack = lack - packing.kind(gone[-1]).size
+            if gone and (lack <= 0).all():
+                found.append((sum(packing.held[at].mode.worth for at in gone), domain, gone))
+        return [(domain, gone) for _, domain, gone in sorted(found)]
 
     def burden(self, jobs: Sequence[int], *, cheap: bool) -> tuple[float, ...]:
         """Of putting out a copy of each of these: what has nowhere to go, and then how many copies may move."""

@@ -29,7 +29,7 @@ _TOPPED = 6
 
 
 def hardware_losses(problem: Problem) -> list[list[int]]:
-    """The nodes of one unit of each class, with no job admitted. Jobs that outlive its loss outlive any of its class."""
+    """The nodes of one unit of each class, with no job admitted. Jobs that outlive its loss outlive any such."""
     losses = Losses(problem, (), problem.question.survive or "node")
     return [[problem.host_index[node] for node in losses.nodes[units[0]]] for units in losses.classes(losses.nodes)]
 

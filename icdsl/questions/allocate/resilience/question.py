@@ -30,7 +30,7 @@ def _protect(problem: Problem, options: Options, purse: Purse, budget: Budget) -
     if not search.best or not search.baseline:
         finding = Finding("error", "no-plan", "the search was stopped before each class of loss had a repair")
         return Answer(question="allocate", status="unknown", findings=(finding,), assumptions=problem.assumptions)
-    proviso = f", of those that outlive the loss of any {problem.question.survive}"
+    proviso = f", given that they outlive the loss of any {problem.question.survive}"
     answer = answer_of(search.best.packing, search.bounds(), search.baseline.packing, budget, proviso=proviso)
     if not answer.baseline:
         return answer

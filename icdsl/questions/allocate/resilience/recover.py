@@ -14,7 +14,7 @@ from icdsl.questions.allocate.resilience.anchors import Anchors
 from icdsl.questions.allocate.resilience.least_moves import LeastMoves
 from icdsl.questions.allocate.resilience.mending import Mender
 from icdsl.questions.allocate.resilience.outcome import Recovered
-from icdsl.questions.allocate.resilience.seating import Seat, Seating
+from icdsl.questions.allocate.resilience.seating import Seating
 from icdsl.questions.allocate.resilience.window import Window, window_for
 from icdsl.questions.allocate.room import Room
 from icdsl.questions.allocate.search import plain_bounds
@@ -93,18 +93,17 @@ class Recovery:
             tier = [job for job in self._wanting(mender) if packing.kind(job).goal == goal]
             mender.mend_all([job for job in tier if not mender.mend(job, gently=True) and not self._budget.stopped])
         for turn in range(_ROUNDS):
-            before, wanting = packing.gains.copy(), self._wanting(mender)
-            wanting.sort(key=lambda job: (packing.kind(job).goal, -seating.seats[job].mode.worth))
+            before, wanting = packing.gains.copy(), mender.dearest_first(self._wanting(mender))
             hopeless = set()
             for job in (job for job in wanting if job not in packing.held and not self._budget.stopped):
                 key = self._shapes.kind_of[job], any(seating.seats[job].spots)
                 if key not in hopeless and not mender.mend(job) and not mender.displace(job):
                     hopeless.update([] if key[1] else [key])
-                    _vacate(seating, job)
+                    seating.vacate(job)
             if turn and not compare(packing.gains, before):
                 break
         for job in self._wanting(mender):
-            _vacate(seating, job)
+            seating.vacate(job)
         for job in self._wanting(mender):
             mender.mend(job, gently=True)
         self._go_home(mender)
@@ -126,7 +125,7 @@ class Recovery:
             ):
                 if excess > 0:
                     excess -= moves[job]
-                    _vacate(mender.seating, job)
+                    mender.seating.vacate(job)
             self._go_home(mender)
         return mender
 
@@ -149,9 +148,7 @@ class Recovery:
         excess = Counter(
             {job: anchors.moves_of(job, held.spots) - anchors.forced(job) for job, held in packing.held.items()}
         )
-        lost = sorted(
-            self._wanting(self.best), key=lambda job: (packing.kind(job).goal, -packing.kind(job).modes[0].worth)
-        )
+        lost = self.best.dearest_first(self._wanting(self.best))
         jobs = lost + [job for job, count in excess.most_common() if count > 0]
         yield from (jobs[at : at + _CENTRES] for at in range(0, max(1, len(jobs)), _CENTRES))
         yield from ([job] for job in jobs)
@@ -205,15 +202,9 @@ def requeued(anchors: Anchors) -> Seating:
     seating = anchors.seated()
     hit = sorted(job for job in seating.seats if job not in seating.packing.held)
     for job in hit:
-        _vacate(seating, job)
+        seating.vacate(job)
     for job in sorted(hit, key=lambda job: seating.packing.kind(job).goal):
         modes = [mode for mode in seating.packing.kind(job).modes if not mode.optional]
         if seating.packing.admit(job, "first", modes):
             seating.accept(job, *seating.packing.release(job))
     return seating
-
-
-def _vacate(seating: Seating, job: int) -> None:
-    seat = seating.seats[job]
-    if any(seat.spots):
-        seating.put(job, Seat(seat.mode, (None,) * len(seat.spots)))

@@ -71,19 +71,20 @@ class Reserve:
 
     def guard(self, packing: Packing) -> Guarded:
         """Raises `OutOfTimeError`. Each round but the last sets a unit aside or rules a mode out, so it ends."""
-        packing = under(packing, self._shapes)
+        packing, passed = under(packing, self._shapes), set[Unit]()
         while True:
-            cover = Cover(self._shapes, packing, self._budget, self._solver)
-            repairs, sound = [], True
-            for at, units in enumerate(classes := cover.classes):
+            cover, repairs = Cover(self._shapes, packing, self._budget, self._solver), list[Repair]()
+            # A class that has had a repair most likely still has one, so the others come first.
+            classes = sorted(cover.classes, key=lambda units: units[0] in passed)
+            for at, units in enumerate(classes):
                 if not at % _REPORTED:
                     self._budget.report(f"repairing each class of loss: {at:,} of {len(classes):,}")
-                if repair := cover.repair(units):
-                    repairs.append(repair)
-                else:
-                    packing, sound = self._make_room(cover, units[0]), False
+                if not (repair := cover.repair(units)):
+                    packing = self._make_room(cover, units[0])
                     break
-            if sound:
+                repairs.append(repair)
+                passed.update(units)
+            else:
                 return Guarded(packing, repairs, self.spare.copy())
 
     def _make_room(self, cover: Cover, unit: Unit) -> Packing:
@@ -121,7 +122,7 @@ class Reserve:
     def _clear(self, packing: Packing) -> None:
         """Empty the spares as if they were lost, and keep the jobs that are worth most."""
         mender = Mender(self._shapes, Seating(packing), self._budget, keep_worth=False)
-        hit = sorted(mender.lose(np.flatnonzero(self.spare).tolist()), key=lambda job: packing.kind(job).goal)
+        hit = mender.dearest_first(mender.lose(np.flatnonzero(self.spare).tolist()))
         for job in [job for job in hit if not mender.mend(job, gently=True)]:
             mender.displace(job)
         for job, seat in list(mender.seating.seats.items()):

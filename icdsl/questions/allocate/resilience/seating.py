@@ -42,6 +42,11 @@ class Seating:
         self.log.append((job, self.seats.get(job)))
         self._replace(job, seat)
 
+    def vacate(self, job: int) -> None:
+        """Make a hole of each of its copies."""
+        if any((seat := self.seats[job]).spots):
+            self.put(job, Seat(seat.mode, (None,) * len(seat.spots)))
+
     def accept(self, job: int, mode: Mode, spots: Sequence[Spot]) -> bool:
         """Give a job all its spots, if the packing's rules allow it."""
         mark = len(self.log)

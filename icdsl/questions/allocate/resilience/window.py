@@ -16,7 +16,7 @@ from icdsl.questions.allocate.purse import Purse
 from icdsl.questions.allocate.resilience.formulation import Anchored
 from icdsl.questions.allocate.resilience.mending import Mender
 from icdsl.questions.allocate.resilience.parts import part_of
-from icdsl.questions.allocate.resilience.seating import Seat, Spots, barred, copies_of, mode_of
+from icdsl.questions.allocate.resilience.seating import Spots, barred, copies_of, mode_of
 from icdsl.questions.allocate.room import Room, Spot
 from icdsl.questions.allocate.shapes import Mode, Shapes
 from icdsl.spec.hosts import Tenant
@@ -87,7 +87,7 @@ class Window:
         seating, shapes = self._mender.seating, self._mender.shapes
         mark = len(seating.log)
         for job in self.jobs:
-            seating.put(job, Seat(seating.seats[job].mode, (None,) * len(seating.seats[job].spots)))
+            seating.vacate(job)
         for at, inner in direct.spots(solution).items():
             spots = [Spot(self._nodes[node], devices) for node, devices in inner]
             if not (mode := mode_of(shapes, self.jobs[at], spots)) or not seating.accept(self.jobs[at], mode, spots):
@@ -119,7 +119,7 @@ def window_for(mender: Mender, problem: Problem, wanting: Sequence[int], homes: 
 
 
 def _near(mender: Mender, wanting: Sequence[int], own: list[int]) -> Iterator[int]:
-    """The zones that bind those jobs; then the nodes with most room, each with its zone; then nodes that they may use."""
+    """The zones that bind those jobs; then the roomiest nodes, and the roomiest that they may use, with theirs."""
     shapes, room = mender.shapes, mender.packing.room
     modes = [mode for job in wanting for mode in mender.modes(job)]
     levels = {mode.within for mode in modes} - {ANYWHERE, "cluster", "domain"}

@@ -5,6 +5,7 @@ and its executor is broken for good by one death. These workers are fresh interp
 """
 
 import gc
+import itertools
 import json
 import math
 import os
@@ -98,13 +99,17 @@ def work(parent: str) -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
-        while True:
+        for calls in itertools.count():
             function, arguments, keywords = pickle.load(sys.stdin.buffer)
             try:
                 reply = False, function(*arguments, **keywords)
             except Exception as error:
                 reply = True, error
             _send(reply, replies)
+            # A point leaves its graphs behind in cycles. What the first one imported is not searched again.
+            gc.collect()
+            if calls == 0:
+                gc.freeze()
     _end()
 
 

@@ -14,9 +14,10 @@ from icdsl.questions.allocate.problem import Placement, Plan
 from icdsl.spec.hosts import DeviceType
 
 _JOB = {"tasks": dict, "time_limit": Maybe(float), **dict.fromkeys(("partition", "account", "namespace"), Maybe(str))}
+_JOB |= {"team": Maybe(str), "isolated": Maybe(bool), "rivals": Maybe([str])}
 _TASKS = {"count": int, "cpus": Maybe(float), "memory": Maybe(float), "image": Maybe(str), "tolerations": Maybe([str])}
 _NODE = {"devices": [float], "partitions": Maybe([str])}
-_FACTS = {"jobs": dict, "nodes": dict, "types": [{"kind": str, "name": str, "resource": str}]}
+_FACTS = {"jobs": dict, "nodes": dict, "types": [{"kind": str, "name": str, "resource": str}], "clusters": Maybe(dict)}
 
 #: The rule that a job breaks, how, and the remedy.
 Objection = tuple[str, str, str]
@@ -39,6 +40,8 @@ class Copy(NamedTuple):
     #: None if it has no devices.
     type: DeviceType | None
     partitions: tuple[str, ...]
+    #: What its cluster's owner calls that.
+    cluster: str
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,10 @@ class Admitted:
     #: 0 for none.
     time_limit: float
     copies: list[Copy]
+    #: If its team has rivals: the team, whether all others are, and those that are named.
+    team: str | None = None
+    isolated: bool = False
+    rivals: tuple[str, ...] = ()
 
 
 def admitted_jobs(answer: Answer) -> list[Admitted]:
@@ -69,7 +76,8 @@ def admitted_jobs(answer: Answer) -> list[Admitted]:
             expect(saved, _JOB, "facts", "jobs", placement.job)
             partition, account, namespace = map(saved.get, ("partition", "account", "namespace"))
             limit = _amount(saved, "time_limit", path)
-            jobs[placement.job] = Admitted(placement.job, partition, account, namespace, limit, [])
+            apart = saved.get("team"), bool(saved.get("isolated")), tuple(saved.get("rivals") or ())
+            jobs[placement.job] = Admitted(placement.job, partition, account, namespace, limit, [], *apart)
         jobs[placement.job].copies.append(_copy(answer.facts, placement, path))
     for job in jobs.values():
         wanted = answer.facts["jobs"][job.name]["tasks"]
@@ -135,4 +143,6 @@ def _copy(facts: Mapping[str, Any], placement: Placement, path: str) -> Copy:
         raise SpecError(Diagnostic("bad-plan", f"{task.name!r} has no copy {placement.copy}", path=path))
     found = facts["types"][types.pop()] if types else None
     kind = found and DeviceType(found["kind"], found["name"], resource=found["resource"])
-    return Copy(task, placement, kind, tuple(node.get("partitions") or ()))
+    cluster = (facts.get("clusters") or {}).get(placement.cluster, placement.cluster)
+    expect(cluster, str, "facts", "clusters", placement.cluster)
+    return Copy(task, placement, kind, tuple(node.get("partitions") or ()), cluster)

@@ -40,7 +40,7 @@ def write(answer: Answer) -> str:
 def _objections(job: Admitted) -> Iterator[Objection]:
     if job.namespace and not _LABEL.fullmatch(job.namespace):
         yield "namespace", f"{job.namespace!r} cannot be a namespace", "use lower-case letters, digits and `-`"
-    for task, placement, kind, _ in job.copies:
+    for task, placement, kind, *_ in job.copies:
         if not task.image or task.image != "".join(task.image.split()):
             reason = f"the task {task.name!r} of {job.name!r} has no image, or one with a space in its name"
             yield "image", reason, 'give it one, such as `image = "python:3.12"`'
@@ -72,10 +72,30 @@ def _slug(text: str, salt: object = False) -> str:
     return f"{kept}-{hashlib.sha256(ascii((text, salt)).encode()).hexdigest()[:10]}".lstrip("-")
 
 
+def _value(text: str) -> str:
+    """Of a label."""
+    return text if re.fullmatch(_WORD, text) else _slug(text)
+
+
+def _away_from_rivals(job: Admitted) -> dict[str, Any]:
+    """In any namespace. It also keeps the Pods of later plans off the node."""
+    if not job.team:
+        return {}
+    rivals = [{"key": "icdsl/team", "operator": "In", "values": list(map(_value, job.rivals))}]
+    others = [
+        {"key": "icdsl/job", "operator": "Exists"},
+        {"key": "icdsl/team", "operator": "NotIn", "values": [_value(job.team)]},
+    ]
+    selector = {"matchExpressions": others if job.isolated else rivals}
+    term = {"labelSelector": selector, "namespaceSelector": {}, "topologyKey": "kubernetes.io/hostname"}
+    return {"requiredDuringSchedulingIgnoredDuringExecution": [term]}
+
+
 def _pod(job: Admitted, copy: Copy, name: str) -> dict[str, Any]:
-    task, placement, kind, _ = copy
+    task, placement, kind, *_ = copy
     names = {"icdsl/job": job.name, "icdsl/task": task.name, "icdsl/cluster": placement.cluster}
-    labels = {key: text if re.fullmatch(_WORD, text) else _slug(text) for key, text in names.items()}
+    names |= _given({"icdsl/domain": placement.domain, "icdsl/team": job.team})
+    labels = {key: _value(text) for key, text in names.items()}
     devices = {str(_resource(kind)): str(len(placement.devices))} if kind else {}
     memory = f"{task.memory // _MIB:.0f}Mi" if task.memory % _MIB == 0 else str(math.ceil(task.memory))
     limits = devices | ({"memory": memory} if task.memory else {})
@@ -96,7 +116,8 @@ def _pod(job: Admitted, copy: Copy, name: str) -> dict[str, Any]:
         "restartPolicy": "Never",
         "activeDeadlineSeconds": min(math.ceil(job.time_limit), 2**31 - 1),
         "affinity": {
-            "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [own_node]}}
+            "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [own_node]}},
+            **_given({"podAntiAffinity": _away_from_rivals(job)}),
         },
         "tolerations": list(map(_toleration, task.tolerations)),
         "containers": [_given(container)],

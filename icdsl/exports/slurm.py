@@ -23,6 +23,7 @@ _MIB = 2**20
 #: Slurm's limit on a heterogeneous job.
 _MOST_COMPONENTS = 128
 _NEEDS_COMMAND = ': "${1:?some tasks have no command: give one as the arguments of this script}"'
+_NEEDS_DOMAIN = ': "${ICDSL_DOMAIN:?two domains give their clusters one name: set it to the domain that this runs in}"'
 
 
 class _Part(NamedTuple):
@@ -51,12 +52,17 @@ def write(answer: Answer) -> str:
     federated = len({each.placement.cluster for job in jobs for each in job.copies}) > 1
     lines = ["#!/bin/bash", "# Submits each admitted job to the nodes of the plan. Run it with bash.", "set -eu"]
     lines += [_NEEDS_COMMAND] * any(map(_lacks_command, jobs))
+    sites = {(each.placement.domain, each.cluster) for job in jobs for each in job.copies}
+    several = len({domain for domain, _ in sites}) > 1
+    lines += [_NEEDS_DOMAIN] * (len({cluster for _, cluster in sites}) < len(sites))
     for job in jobs:
         script, end = "\n".join(_script(job, federated)), "END_OF_JOB"
         while end in script:
             end += "_"
         arguments = ' /dev/stdin "$@"' * _lacks_command(job)
-        lines += ["", f"sbatch{arguments} <<'{end}'", script, end]
+        domain = shlex.quote(job.copies[0].placement.domain or job.copies[0].cluster)
+        guard = f"[[ -n ${{ICDSL_DOMAIN:-}} && $ICDSL_DOMAIN != {domain} ]] ||\n" * several
+        lines += ["", f"{guard}sbatch{arguments} <<'{end}'", script, end]
     return "\n".join(lines) + "\n"
 
 
@@ -65,9 +71,10 @@ def _lacks_command(job: Admitted) -> bool:
 
 
 def _objections(job: Admitted) -> Iterator[Objection]:
-    clusters = dict.fromkeys(each.placement.cluster for each in job.copies)
-    if len(clusters) > 1:
-        yield "span", f"{job.name!r} spans clusters", 'give it `within = "cluster"`'
+    if len({each.placement.cluster for each in job.copies}) > 1:
+        what = "domains" if len({each.placement.domain for each in job.copies}) > 1 else "clusters"
+        yield "span", f"{job.name!r} spans {what}", 'give it `within = "cluster"`'
+    clusters = dict.fromkeys(name for each in job.copies for name in (each.cluster, each.placement.domain))
     for text in (job.name, job.account, job.partition, *clusters, *(name for c in job.copies for name in c.partitions)):
         if text and not text.isprintable():
             yield "text", f"{text!r} has a control character, which a directive cannot hold", "rename it"
@@ -118,7 +125,7 @@ def _script(job: Admitted, federated: bool) -> Iterator[str]:
         alone = len(parts) == 1
         options = {
             "job-name": job.name,
-            "clusters": federated and job.copies[0].placement.cluster,
+            "clusters": federated and job.copies[0].cluster,
             "account": job.account,
             "partition": component.partition,
             "time": math.ceil(job.time_limit / 60),

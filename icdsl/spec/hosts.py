@@ -64,6 +64,8 @@ class Host:
     down: str | None = None
     #: Its declared type, or what is known of its cloud instance type.
     type: Node | None = field(default=None, hash=False)
+    #: The devices that are out of service, and that no job held. None of such a device is free.
+    broken: tuple[int, ...] = ()
 
     @property
     def free_cpus(self) -> float | None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 import icdsl
-from icdsl.questions.allocate import search
+from icdsl.questions.allocate import relaxation, search
 from icdsl.spec import (
     Allocate,
     Cluster,
@@ -172,7 +172,7 @@ def scores(answer, asked):
     return worths.get(1, 0), worths.get(0, 0), -answer.metrics["moved"], -answer.metrics["spanning"], -last
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(32))
 def test_every_method_agrees_with_brute_force(seed, monkeypatch):
     asked = question(seed)
     spec, optimum = Spec({"q": asked}), best(asked)
@@ -186,6 +186,9 @@ def test_every_method_agrees_with_brute_force(seed, monkeypatch):
 
     monkeypatch.setattr(search, "TINY", 0)
     monkeypatch.setattr(search, "SMALL", 0)
+    if seed % 4 > 1:
+        monkeypatch.setattr(search, "_LARGE", 0)
+        monkeypatch.setattr(relaxation, "_MOST_PAIRS", 0 if seed % 8 > 3 else 16_000)
     large = icdsl.plan(spec).answers["q"]
     found, bounds = scores(large, asked), {row["priority"]: row["bound"] for row in large.details["bounds"]}
     assert large.verified and found[0] <= optimum[0] <= bounds.get(1, 0) + 1e-9

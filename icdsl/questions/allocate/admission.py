@@ -51,7 +51,7 @@ class Admission:
         optional: bool = False,
         zoned: bool = True,
     ) -> None:
-        self._model, self._base, self._shapes = model, base, base.shapes
+        self._model, self.base, self._shapes = model, base, base.shapes
         self._stand_ins = stand_ins or range(len(base.shapes.gangs))
         #: For each level, the zone of each node: for gangs, and for the demand for items.
         self.gang_zones = {level: zones * zoned for level, zones in base.shapes.hardware.zones.items()}
@@ -78,7 +78,7 @@ class Admission:
             self.shares.write(room, blind, users, self.gangs, self.demand, self.wanted)
 
     def _one_mode_each(self, number: int, optional: bool) -> None:
-        kind, base = self._shapes.kinds[number], self._base
+        kind, base = self._shapes.kinds[number], self.base
         jobs = self._waiting[number] = [job for job in kind.jobs if job not in base.held or job in base.homes]
         terms = {}
         for at, mode in enumerate(kind.modes):
@@ -115,7 +115,7 @@ class Admission:
             for limit, amount in mode.charges:
                 charged[limit][variable] = amount
         for limit, terms in charged.items():
-            unit, left = max(terms.values()), max(0.0, self._shapes.limits[limit] - self._base.charges[limit])
+            unit, left = max(terms.values()), max(0.0, self._shapes.limits[limit] - self.base.charges[limit])
             scaled = {variable: amount / unit for variable, amount in terms.items()}
             self._model.row("limit", limit, terms=scaled, high=min(left / unit, 1e12), why="a quota or a `require`")
         if moves := self.moves():

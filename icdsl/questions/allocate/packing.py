@@ -8,15 +8,15 @@ import numpy as np
 
 from icdsl.base.budget import Budget
 from icdsl.questions.allocate.borders import Ledger
-from icdsl.questions.allocate.hardware import WHOLE, Floats, Need
+from icdsl.questions.allocate.hardware import WHOLE, Flags, Floats, Need
 from icdsl.questions.allocate.problem import Move, Placement, Plan
 from icdsl.questions.allocate.room import Policy, Room, Spot
 from icdsl.questions.allocate.shapes import Kind, Mode, Shapes
 
 #: Sums that differ by less than this share are equal but for rounding.
 ROUNDING = 1e-9
-#: Nodes times their devices that are looked at in a unit of work, and what a look costs before the first.
-_SWEPT, _SWEEP = 20_000, 6_000
+#: Looks in a unit of work; and what a sweep of the nodes takes, before the first node and for each.
+_SWEPT, _SWEEP, _LOOKS = 20_000, 6_000, 1
 
 
 class Held(NamedTuple):
@@ -143,22 +143,23 @@ class Packing:
             for spot in held.spots
         )
 
-    def admit(self, job: int, policy: Policy, modes: Iterable[Mode] | None = None) -> bool:
-        """Place a job greedily, in the first of its modes that finds room."""
+    def admit(self, job: int, policy: Policy, modes: Iterable[Mode] | None = None, inside: Flags | None = None) -> bool:
+        """Place a job greedily, in the first of its modes that finds room: anywhere, or on the nodes `inside`."""
         borders, kind = self.shapes.borders, self.kind(job)
         for mode in kind.modes if modes is None else modes:
             if (key := (mode.gang, kind.home * borders.limited)) not in self._refused and self.affords(mode):
                 bound = borders.active and job not in self.homes
                 reach = self.ledger.reach(kind.home, policy == "balanced") if bound else None
-                if not (spots := self.room.find(self.shapes.gangs[mode.gang], policy, reach)):
-                    self._refused.add(key)
-                elif self.accept(job, mode, spots):
+                spots = self.room.find(self.shapes.gangs[mode.gang], policy, reach, inside)
+                if spots and self.accept(job, mode, spots):
                     return True
+                if not spots and inside is None:
+                    self._refused.add(key)
         return False
 
     def pay(self, budget: Budget) -> None:
         """Spend the work that has been done since the last payment."""
-        work = self.room.sweeps * (self.shapes.hardware.free.size + _SWEEP) // _SWEPT
+        work = self.room.sweeps * (_LOOKS * self.shapes.hardware.count + _SWEEP) // _SWEPT
         if work:
             budget.spend(work)
             self.room.sweeps = 0

@@ -2,6 +2,8 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,23 +11,43 @@ from icdsl import milp
 from icdsl.base.budget import Budget
 from icdsl.milp.linear import Linear, Model
 from icdsl.questions.allocate.admission import Admission, scaled
-from icdsl.questions.allocate.hardware import WHOLE, Ints, numbered
+from icdsl.questions.allocate.crowding import limit_gangs
+from icdsl.questions.allocate.hardware import WHOLE, Floats, Ints, numbered
 from icdsl.questions.allocate.packing import ROUNDING, Packing
 from icdsl.questions.allocate.room import Room
+from icdsl.questions.allocate.shapes import Mode
 from icdsl.questions.allocate.supply import Supply
 
 #: Nodes are pooled more coarsely until items times groups are no more than this.
 _MOST_PAIRS = 16_000
 #: Shares of a device are rounded down to this many steps, unless they all lie on a coarser scale.
 _STEPS = 100
+#: In advice, a goal weighs so many times the next; or less, lest the first weigh more than that.
+_OUTWEIGHS, _WEIGHTIEST = 1e3, 1e6
+
+
+class Advice(NamedTuple):
+    """A point of the program."""
+
+    #: The group of each node [N], and the gang that stands for each in the program.
+    groups: Ints
+    stand_ins: Sequence[int]
+    #: How many jobs of each kind run in each mode, and how many of each item go to each group.
+    admitted: dict[int, list[tuple[Mode, float]]]
+    placed: dict[int, Floats]
 
 
 class Relaxation:
-    def __init__(self, empty: Packing, room: Room) -> None:
-        self._shapes, self._room, self._model = empty.shapes, room, Model()
-        self._groups, zoned = _groups(room)
-        kinds = range(len(self._shapes.kinds))
-        self._admission = Admission(self._model, empty, room, kinds, stand_ins=self._shapes.smaller, zoned=zoned)
+    """For the jobs that `base` has not admitted, of these kinds or of all. `room` is the most that they could have."""
+
+    def __init__(self, base: Packing, room: Room, kinds: Sequence[int] | None = None) -> None:
+        self._shapes, self._room, self._model = base.shapes, room, Model()
+        kinds = range(len(self._shapes.kinds)) if kinds is None else kinds
+        self._groups, self.zoned = _groups(room)
+        self._stand_ins = self._shapes.smaller if self.zoned else self._shapes.loosened
+        self._admission = Admission(self._model, base, room, kinds, stand_ins=self._stand_ins, zoned=self.zoned)
+        if not self.zoned:
+            limit_gangs(self._model, self._admission, room)
         #: The variables before this one count jobs and gangs.
         self._counts = len(self._model.columns)
         self._supply = Supply(self._model, self._admission, room, self._groups)
@@ -49,6 +71,30 @@ class Relaxation:
         budget.spend(self.size // 100)
         return self._linear.bound() * unit
 
+    def advice(self, goals: Sequence[int], budget: Budget) -> Advice | None:
+        """Each goal weighs far more than the next. None if the work or the time ran out."""
+        gains: dict[int, float] = defaultdict(float)
+        goals = [goal for goal in goals if self._admission.goals[goal]]
+        for rank, goal in enumerate(reversed(goals)):
+            weight = min(_OUTWEIGHS, _WEIGHTIEST ** (1 / max(1, len(goals) - 1))) ** rank
+            for variable, amount in scaled(self._admission.goals[goal])[0].items():
+                gains[variable] += weight * amount
+        self._linear.maximize(gains)
+        budget.spend(self.size // 4)
+        if not self._linear.solve(budget):
+            return None
+        point, admitted = self._linear.point.tolist(), defaultdict(list)
+        for variable, (kind, mode) in self._admission.admitted.items():
+            if point[variable] > 1e-6 and kind < self._shapes.queued:
+                admitted[kind].append((mode, point[variable]))
+        count = int(self._groups.max(initial=0)) + 1
+        placed: dict[int, Floats] = defaultdict(lambda: np.zeros(count))
+        for group, own in self._supply.placed.items():
+            for item, variable in own.items():
+                if point[variable] > 1e-6:
+                    placed[item][group] = point[variable]
+        return Advice(self._groups, self._stand_ins, admitted, placed)
+
     def whole_bound(self, goal: int, budget: Budget, solver: str) -> float:
         """The same as a MILP in which jobs and gangs are whole, which is tighter where a few large ones decide."""
         columns = [each._replace(integer=at < self._counts) for at, each in enumerate(self._model.columns)]
@@ -61,7 +107,7 @@ class Relaxation:
     def _pooled_devices(self, kind: int) -> None:
         """A group gives no more of a type than it has; nor, for each k, more sets of k idle devices on one node."""
         hardware, supply, groups = self._room.hardware, self._supply, self._groups
-        free = hardware.free * (hardware.type == kind)
+        free = self._admission.base.room.arrays()[2] * (hardware.type == kind)
         idle, volumes = (free == WHOLE).sum(axis=1), np.bincount(groups, free.sum(axis=1)) / WHOLE
         sets: dict[int, list[float]] = {}
         for group in (group for group, own in supply.draws if own == kind):
@@ -132,9 +178,10 @@ def _groups(room: Room) -> tuple[Ints, bool]:
         (zones + types, True),
         (types + access + build, False),
     ]
-    items = [shapes.items[at] for at in {item for gang in shapes.smaller for item, _ in shapes.gangs[gang].parts}]
-    able = Counter((item.mask, item.pieces[0].types) for item in items)
     for traits, zoned in ladder:
+        gangs = set(shapes.smaller if zoned else shapes.loosened)
+        items = (shapes.items[at] for at in {item for gang in gangs for item, _ in shapes.gangs[gang].parts})
+        able = Counter((item.mask, item.pieces[0].types) for item in items)
         groups = numbered(zip(*(trait.tolist() for trait in traits), strict=True))
         firsts = np.unique(groups, return_index=True)[1]
         pairs = sum(

@@ -145,7 +145,7 @@ class Room:
     def _capacity(self, item: Item, nodes: Nodes) -> Ints:
         cpus, memory, free = (each[nodes] for each in self._arrays)
         most = self.shapes.masks[item.mask][nodes] * MANY
-        if self._guarded:
+        if self._guarded and item.party != NOBODY:
             most *= self.barred[nodes, item.party] == 0
         for have, need in ((cpus, item.cpus), (memory, item.memory)):
             if need:
@@ -172,14 +172,14 @@ class Room:
             self._usable[types] = [self.hardware.type == each for each in types] if mixed else [usable]
         return self._usable[types]
 
-    def gang_capacity(self, gang: Gang) -> Ints:
+    def gang_capacity(self, gang: Gang, inside: Flags | None = None) -> Ints:
         """How many of the gang each zone of its level has room for, at most."""
         zones, counts = self.hardware.zones[gang.level], dict[int, int]()
         for number, count in gang.parts:
             counts[number] = counts.get(number, 0) + count
         held = []
         for item, count in ((self.shapes.items[number], count) for number, count in counts.items()):
-            capacity = self.capacity(item)
+            capacity = self.capacity(item) if inside is None else self.capacity(item) * inside
             held.append(np.bincount(zones, capacity, 1) // count)
             if item.spread and len(zones):
                 cells, outer = self.hardware.cells(gang.level, item.spread.level)
@@ -220,14 +220,16 @@ class Room:
             ranks += np.where(np.isin(own, types), order[own], len(order)).min(axis=1) * (free.shape[1] + 1) ** 2
         return ranks
 
-    def find(self, gang: Gang, policy: Policy, reach: Reach | None = None) -> list[Spot] | None:
+    def find(
+        self, gang: Gang, policy: Policy, reach: Reach | None = None, inside: Flags | None = None
+    ) -> list[Spot] | None:
         """A spot for each copy of a gang, in the order of its tasks, if a greedy try finds them. Nothing is kept."""
         if gang.level != ANYWHERE:
-            tries = (self._fill(gang, policy, inside) for inside in self._zones(gang, policy, reach))
-        elif len(gang.parts) == 1 and gang.parts[0][1] == 1:
+            tries = (self._fill(gang, policy, zone) for zone in self._zones(gang, policy, reach, inside))
+        elif len(gang.parts) == 1 and gang.parts[0][1] == 1 and inside is None:
             tries = (self._next(gang.parts[0][0], policy, *region) for region in self._regions(gang, reach))
         else:
-            return self._fill(gang, policy, None, reach) if self.gang_capacity(gang).any() else None
+            return self._fill(gang, policy, inside, reach) if self.gang_capacity(gang, inside).any() else None
         return next(filter(None, tries), None)
 
     def _regions(self, gang: Gang, reach: Reach | None) -> Iterator[tuple[Flags | None, Hashable]]:
@@ -240,9 +242,9 @@ class Room:
             domains = allowed & (reach.bias == bias)
             yield domains[self.shapes.borders.of_node], domains.tobytes()
 
-    def _zones(self, gang: Gang, policy: Policy, reach: Reach | None) -> Iterator[Flags]:
+    def _zones(self, gang: Gang, policy: Policy, reach: Reach | None, inside: Flags | None) -> Iterator[Flags]:
         """The nodes of each zone that may hold the gang, in the policy's order."""
-        held, zones = self.gang_capacity(gang), self.hardware.zones[gang.level]
+        held, zones = self.gang_capacity(gang, inside), self.hardware.zones[gang.level]
         keys: list[Floats | Ints] = []
         if reach:
             domains = self.shapes.borders.of_zone[gang.level]
@@ -256,15 +258,19 @@ class Room:
         if reach:
             keys.append(reach.bias[domains[able]])
         for zone in (able[np.lexsort(keys)] if keys else able)[:_ZONES_TRIED].tolist():
-            yield zones == zone
+            yield zones == zone if inside is None else (zones == zone) & inside
 
-    def _route(self, item: Item, reach: Reach) -> list[int]:
+    def _route(self, item: Item, inside: Flags | None, reach: Reach) -> list[int]:
         """For a job that spans domains: the best of them for its largest item, then those best linked to that."""
         borders, size = self.shapes.borders, np.array(item.size, float)
         allowed = (reach.spare[:, size > 0] / size[size > 0]).min(axis=1, initial=MANY)
-        room = np.minimum(np.bincount(borders.of_node, self.capacity(item)), np.floor(allowed))
+        room = np.minimum(self._by_domain(item, inside), np.floor(allowed))
         order: list[int] = np.lexsort((-room, reach.bias, room < 1)).tolist()
         return sorted(order, key=partial(borders.distance, order[0]))
+
+    def _by_domain(self, item: Item, inside: Flags | None) -> Floats:
+        capacity = self.capacity(item) if inside is None else self.capacity(item) * inside
+        return np.bincount(self.shapes.borders.of_node, capacity).astype(float)
 
     def _fill(self, gang: Gang, policy: Policy, inside: Flags | None, reach: Reach | None = None) -> list[Spot] | None:
         """Within some nodes or, with `reach`, in one domain after another."""
@@ -272,14 +278,16 @@ class Room:
         order = (
             range(len(items)) if policy == "first" else sorted(range(len(items)), key=lambda at: items[at].size)[::-1]
         )
-        route = self._route(items[order[0]], reach) if reach else []
+        route = self._route(items[order[0]], inside, reach) if reach else []
         spare, taken = reach.spare.copy() if reach else None, list[tuple[int, list[Spot]]]()
         self._lists.clear()
         wanted = 0
         for at in order:
             number, count = gang.parts[at]
             found = (
-                self._copies(number, policy, inside) if spare is None else self._across(number, policy, route, spare)
+                self._copies(number, policy, inside)
+                if spare is None
+                else self._across(number, policy, inside, route, spare)
             )
             taken += ((at, spots) for spots in islice(found, count))
             if len(taken) < (wanted := wanted + count):
@@ -300,12 +308,14 @@ class Room:
                 self._lists.clear()
             yield spots
 
-    def _across(self, number: int, policy: Policy, route: list[int], spare: Floats) -> Iterator[list[Spot]]:
+    def _across(
+        self, number: int, policy: Policy, inside: Flags | None, route: list[int], spare: Floats
+    ) -> Iterator[list[Spot]]:
         """The same along a route of domains, each of which gives what it has to `spare`."""
         item, of_node = self.shapes.items[number], self.shapes.borders.of_node
-        room, size = np.bincount(of_node, self.capacity(item)), np.array(item.size, float)
+        room, size = self._by_domain(item, inside), np.array(item.size, float)
         for domain in (domain for domain in route if room[domain]):
-            copies = self._copies(number, policy, of_node == domain)
+            copies = self._copies(number, policy, of_node == domain if inside is None else (of_node == domain) & inside)
             while (spare[domain] >= size).all() and (spots := next(copies, None)):
                 spare[domain] -= size
                 yield spots

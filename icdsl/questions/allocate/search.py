@@ -29,6 +29,10 @@ _PATIENCE, _MOST_PATIENCE = 20, 1500
 _LEAST_WORK, _SETUP = 1000, 500
 #: With more goals than this, a short repair comes before each column generation.
 _FEW_GOALS = 8
+#: From so many nodes on, a plan follows the linear program if there are domains, or so many zones of one level.
+_LARGE, _MOST_ZONES = 1000, 256
+#: On those problems, a step of the local search takes so many times as long as its work says.
+_DEARER = 3
 #: Worths are taken for whole multiples of a unit if that is at least this.
 _FINEST = 1e-6
 
@@ -59,6 +63,13 @@ class Search:
             for kinds in (self._kinds, ordered(self.shapes, "large")):
                 if not budget.stopped:
                     self._offer(fill(self._empty.copy(), kinds, policy), "best fit")
+        if (
+            not (budget.stopped or self.shapes.floors)
+            and any(map(self.is_open, range(len(self.bounds))))
+            and self._follows
+        ):
+            with budget.share(0.6) as part:
+                self._dive(0, 0, part)
         with budget.share(0.9) as part:
             skipped = self._pursue_all(part)
         if skipped is not None and not budget.stopped:
@@ -108,7 +119,7 @@ class Search:
         self.bounds[goal] = min(self.bounds[goal], bound)
 
     def _pursue(self, goal: int, budget: Purse) -> None:
-        steps = [self._bound, self._nudge, self._generate, self._repair] if self._size > TINY else []
+        steps = [self._bound, self._nudge, self._follow, self._generate, self._repair] if self._size > TINY else []
         steps += [self._solve, self._repair] if self._size <= SMALL else [self._bound_whole]
         for step in steps:
             if self.is_open(goal) and not budget.stopped:
@@ -147,17 +158,50 @@ class Search:
 
     def _bound_whole(self, goal: int, budget: Purse) -> None:
         size = self._relaxation.size
-        wide = self._reached(goal) < self.bounds[goal] * (1 - _WIDE)
-        if wide and size <= min(_POOLED, budget.work) and budget.can_write(size):
+        if self._is_wide(goal) and size <= min(_POOLED, budget.work) and budget.can_write(size):
             budget.report("tightening the bound")
             budget.spend(size)
             with budget.share(0.5, price=10 + size // 4) as part:
                 self._tighten(goal, self._relaxation.whole_bound(goal, part, self._solver))
 
+    def _follow(self, goal: int, budget: Purse) -> None:
+        """Around the higher priorities as they are. Under a `require ... >=`, which any may serve, nothing is kept."""
+        if self._follows and self._is_wide(goal) and (goal or self.shapes.floors):
+            with budget.share(0.8) as part:
+                self._dive(0 if self.shapes.floors else goal, goal, part)
+
+    def _dive(self, kept: int, goal: int, budget: Purse) -> None:
+        """For this goal and all later ones, with the jobs of the goals before `kept` left in place."""
+        from icdsl.questions.allocate.dive import dive
+
+        budget.report("following the linear program")
+        shapes, base, goals = self.shapes, above(self.best, kept), range(goal, len(self.bounds))
+        kinds = [at for at in range(shapes.queued) if shapes.kinds[at].goal >= kept]
+        first = None if kept or shapes.movers else self._relaxation.advice(goals, budget)
+        dive(base, goals, kinds, self._policy, budget, first)
+        self._offer(self._complete(base, {}, budget), "rounding the linear program")
+
+    @cached_property
+    def _follows(self) -> bool:
+        large = self.shapes.hardware.count >= _LARGE and self._size > SMALL
+        return large and (self.shapes.borders.active or self._too_various)
+
+    @cached_property
+    def _too_various(self) -> bool:
+        """Whether there are too many zones or items for column generation."""
+        zones = self.shapes.hardware.zones
+        most = max(zones[level].max() for level in {gang.level for gang in self.shapes.gangs})
+        return bool(most >= _MOST_ZONES) or not self._relaxation.zoned
+
+    def _is_wide(self, goal: int) -> bool:
+        return bool(self._reached(goal) < self.bounds[goal] * (1 - _WIDE))
+
     def _generate(self, goal: int, budget: Purse) -> None:
         """With the higher priorities placed anew; and if that loses any of their worth, around them as they are."""
         from icdsl.questions.allocate.columns import Master
 
+        if self._follows and (self._too_various or not self._is_wide(goal)):
+            return
         budget.report("generating configurations of nodes")
         shapes, floors = self.shapes, len(self.shapes.floors)
         # Under a `require ... >=`, which any priority may serve, nothing is kept.
@@ -192,9 +236,11 @@ class Search:
             self._repair(goal, budget, _PATIENCE)
 
     def _repair(self, goal: int, budget: Purse, patience: int | None = None) -> None:
+        if self._follows and not (self._is_wide(goal) or self.shapes.floors):
+            return
         budget.report("repairing")
         packing = self.best.copy() if self.shapes.floors else above(self.best, goal + 1)
-        with budget.share(0.5 if self._size <= SMALL else 1) as part:
+        with budget.share(0.5 if self._size <= SMALL else 1, price=_DEARER if self._follows else 1) as part:
             Repair(packing, self._room, part).improve(goal, self._target(goal), patience or self._patience)
         self._offer(self._complete(packing, {}, budget), f"{self.method.removesuffix(' and repair')} and repair")
 

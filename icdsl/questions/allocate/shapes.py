@@ -8,12 +8,13 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from icdsl.questions.allocate.borders import ABROAD, Borders
-from icdsl.questions.allocate.hardware import ANYWHERE, PLENTY, WHOLE, Flags, Floats, Hardware, Need, need_of
+from icdsl.questions.allocate.hardware import ANYWHERE, NOBODY, PLENTY, WHOLE, Flags, Floats, Hardware, Need, need_of
 from icdsl.questions.allocate.problem import Problem, accepts, can_host, devices_of, hosts_tasks, in_partition
 from icdsl.spec import Job
 from icdsl.spec.hosts import Tenant
@@ -24,6 +25,7 @@ ADDITIVE = ("value", "devices", "admitted")
 _LEVELS = (*LEVELS, ANYWHERE)
 #: With more items than this, the linear programs work on rounded ones.
 _MOST_ITEMS = 600
+_LOOSE: dict[str, Any] = {"level": ANYWHERE, "party": NOBODY, "spread": None}
 
 #: Amounts, by the index of a goal or a limit.
 Amounts = tuple[tuple[int, float], ...]
@@ -165,6 +167,19 @@ class Shapes:
         #: For each gang, one that is no smaller and one that is no larger, of which there are few.
         self.larger, self.smaller = self._rounded()
         self.items, self.gangs = list(self._items), list(self._gangs)
+
+    @cached_property
+    def loosened(self) -> list[int]:
+        """For each gang, its `smaller` one with no level, rivals or spread, so that many items become one."""
+        loose = {}
+        for number in dict.fromkeys(self.smaller):
+            items = ((self.items[item]._replace(**_LOOSE), count) for item, count in self.gangs[number].parts)
+            gang = Gang(
+                ANYWHERE, tuple((self._items.setdefault(item, len(self._items)), count) for item, count in items)
+            )
+            loose[number] = self._gangs.setdefault(gang, len(self._gangs))
+        self.items[:], self.gangs[:] = self._items, self._gangs
+        return [loose[number] for number in self.smaller]
 
     def _rounded(self) -> tuple[list[int], list[int]]:
         """Items that differ only a little in cores and memory count as the most of each, or as the least."""

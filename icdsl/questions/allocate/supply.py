@@ -40,8 +40,9 @@ class Supply:
             self.leavers[int(groups[self._shapes.movers[at].node])][variable] = self._shapes.movers[at]
         self._meet_demand(room, groups)
         self._spread(room, groups)
-        self._host_room("cpus", np.bincount(groups, hardware.cpus).tolist())
-        self._host_room("memory", np.bincount(groups, hardware.memory).tolist())
+        cpus, memory, _ = admission.base.room.arrays()
+        self._host_room("cpus", np.bincount(groups, cpus).tolist())
+        self._host_room("memory", np.bincount(groups, memory).tolist())
         if self._shapes.most_cost < math.inf:
             terms, unit = scaled(self.cost())
             model.row("cost", terms=terms, high=min(self._shapes.most_cost / unit, 1e12), why="a `require` on `cost`")

@@ -21,7 +21,12 @@ def are_rivals(question: Allocate, one: str | None, other: str | None) -> bool:
 
 def has_unnamed_use(host: Host) -> bool:
     """Whether more of a node is in use than its running jobs hold."""
-    devices = len(host.free) - sum(host.free) - sum(len(each.devices) * each.share for each in host.running)
+    devices = (
+        len(host.free)
+        - len(host.broken)
+        - sum(host.free)
+        - sum(len(each.devices) * each.share for each in host.running)
+    )
     cpus = host.used_cpus - sum(each.cpus for each in host.running)
     memory = host.used_memory - sum(each.memory for each in host.running)
     return max(devices, cpus) > _SLIVER or memory > _SLIVER_BYTES

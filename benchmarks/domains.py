@@ -84,9 +84,9 @@ def site(case: Case, rng: random.Random) -> Cluster:
         groups.append(Nodes(name=name, type=node, count=case.leaf * leaves.count(name)))
         for host in (host for host in groups[-1].node_names() if rng.random() < case.busy):
             held = tuple(rng.sample(range(devices), rng.choice((1, 2, 2, 3, 4, devices, devices))))
-            amounts = {"cpus": len(held) * rng.randint(4, 12), "memory": len(held) * rng.randint(16, 96) * GIB}
+            cpus, memory = len(held) * rng.randint(4, 12), len(held) * rng.randint(16, 96) * GIB
             team = f"team{rng.randrange(TEAMS)}"
-            running.append(Running(name=f"on-{host}", node=host, devices=held, account=team, **amounts))
+            running.append(Running(name=f"on-{host}", node=host, devices=held, account=team, cpus=cpus, memory=memory))
     fabric = Fabric(shape="leaf_spine", nodes_per_leaf=case.leaf)
     return Cluster(name="hall", nodes=tuple(groups), running=tuple(running), fabric=fabric)
 

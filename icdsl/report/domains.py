@@ -39,7 +39,7 @@ def _domains(domains: Rows) -> Section:
         bars.append((clipped(each["domain"]), stacked(dict(zip(_USES, amounts, strict=True)))))
     table = Table(("domain", *keys[:5], "may lend", "borrowed", "load"), rows, range(1, 9))
     note = "In devices. A domain lends to each job whose `home` it is not, and borrows what its own jobs get elsewhere."
-    return Section("Domains", table, Chart(NUMBER, bars, _USES, muted={"free"}), note=note, brief=8)
+    return Section("Domains", table, Chart(NUMBER, bars, _USES, muted=("free", "running")), note=note, brief=8)
 
 
 def _spanning(jobs: Rows, crossings: Rows) -> Section:

@@ -41,7 +41,7 @@ def limit_gangs(model: Model, admission: Admission, room: Room) -> None:
         for at, block in enumerate(sorted(blocks, key=_largest_first)[:_MOST_ROWS]):
             idle = ((room.arrays()[2] == WHOLE) & np.isin(room.hardware.type, list(block.types))).sum(axis=1)
             most = int((np.bincount(room.hardware.zones[level], idle // block.width) // block.sets).sum())
-            terms = {}
+            terms: dict[int, float] = {}
             for number, own in parts.items():
                 sets = sum(part.sets * (part.width // block.width) for part in own if part.types <= block.types)
                 terms |= dict.fromkeys(users[number], sets // block.sets)

@@ -93,7 +93,9 @@ def _choose_domains(packing: Packing, picks: list[_Pick], advice: Advice) -> Non
         return
     domains = borders.of_node[np.unique(advice.groups, return_index=True)[1]]
     room: dict[int, Floats] = defaultdict(lambda: np.zeros(borders.count))
-    room |= {item: np.bincount(domains, amounts, borders.count) for item, amounts in advice.placed.items()}
+    room |= {
+        item: np.bincount(domains, amounts, borders.count).astype(float) for item, amounts in advice.placed.items()
+    }
     largest = sorted(picks, key=lambda pick: -pick.count)
     for pick in largest:
         if (home := packing.kind(pick.job).home) >= 0 and room[pick.item][home] > pick.count / 2:

@@ -217,6 +217,30 @@ class Repair:
                 self._register(job, packing.held[job].spots, True)
             self._settle(home)
 
+    def swap_home(self) -> None:
+        """Jobs that have the same gang trade places, so that as many as can be are at home. No domain lends more."""
+        packing, of_node = self._packing, self._shapes.borders.of_node
+        seats: dict[int, dict[int, list[Held]]] = defaultdict(lambda: defaultdict(list))
+        away: dict[int, list[int]] = defaultdict(list)
+        for job, held in packing.held.items():
+            domains = {of_node.item(spot.node) for spot in held.spots}
+            if job not in packing.homes and not held.mode.spans and domains != {packing.kind(job).home}:
+                seats[held.mode.gang][domains.pop()].append(held)
+                away[held.mode.gang].append(job)
+        for gang, jobs in away.items():
+            own = seats[gang]
+            given = {job: own[home].pop() for job in jobs if own.get(home := packing.kind(job).home)}
+            if given:
+                rest = (seat for domain in own.values() for seat in domain)
+                given |= dict(zip([job for job in jobs if job not in given], rest, strict=True))
+                modes = {job: packing.held[job].mode for job in jobs}
+                for job in jobs:
+                    self._evict(job)
+                for job, seat in given.items():
+                    packing.hold(job, Held(modes[job], seat.spots))
+                    self._register(job, seat.spots, True)
+                self._settle(True)
+
     def gather(self, policy: Policy) -> None:
         """Place anew each job that spans domains or is far from home, and keep that if the plan is the better."""
         packing, borders = self._packing, self._shapes.borders

@@ -275,6 +275,8 @@ class Search:
         with budget.share(0.3) as part:
             repair = Repair(packing, self._room, part)
             repair.recall()
+            if self.shapes.borders.active and self.shapes.borders.homing:
+                repair.swap_home()
             if self.shapes.borders.active:
                 repair.gather(self._prefer)
             repair.tidy(self._prefer)

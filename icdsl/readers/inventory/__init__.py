@@ -11,13 +11,14 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from icdsl.base.decoding import plain_text
 from icdsl.base.diagnostics import Diagnostic, Span, SpecError
 from icdsl.base.files import read_text
 from icdsl.base.jsontext import JsonFile, parse_json
+from icdsl.base.tables import column_name, find_header
 from icdsl.readers.inventory import aws, csv_jobs, csv_nodes, kubernetes, slurm_conf, slurm_jobs, slurm_nodes
 from icdsl.readers.inventory.entries import Entry
 from icdsl.readers.inventory.listing import Listing, Purpose
-from icdsl.readers.inventory.table import column_name, find_header, plain
 from icdsl.spec.job import Job
 
 __all__ = ["JobList", "Listing", "listing_of", "read_jobs", "read_nodes", "read_running"]
@@ -79,7 +80,7 @@ def listing_of(text: str, file: str) -> Listing:
     if header := find_header(text, csv_jobs.RUNNING | csv_jobs.WAITING | csv_nodes.COLUMNS):
         placed = "node" in (csv_jobs.RUNNING.get(column_name(cell)) for cell in header.cells)
         purpose = "nodes" if not csv_jobs.lists_jobs(header) else "running" if placed else "waiting"
-    elif slurm_jobs.SQUEUE.search(text, 0, _HEAD) and "TRES" not in text:
+    elif slurm_jobs.SQUEUE.search(plain_text(text[:_HEAD])) and "TRES" not in text:
         purpose = "running"
     return _parsed(text, file, "waiting" if _JSON.match(text) else purpose)
 
@@ -108,9 +109,9 @@ def _parsed(text: str, file: str, purpose: Purpose) -> Listing:
     if _JSON.match(text):
         _document(parse_json(text, file), listing)
         return listing.finish()
-    text = plain(text)
-    if read := next((read for signature, read in _TEXTS if signature.search(text, 0, _HEAD)), None):
-        read(text, listing)
+    head = plain_text(text[:_HEAD])
+    if read := next((read for signature, read in _TEXTS if signature.search(head)), None):
+        read(plain_text(text), listing)
     elif header := find_header(text, spellings):
         if purpose == "nodes" and csv_jobs.lists_jobs(header):
             listing.format, listing.has_jobs = "a table of jobs", True

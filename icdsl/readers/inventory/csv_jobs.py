@@ -5,10 +5,11 @@ from typing import Any
 
 from icdsl.base import hostlist
 from icdsl.base.diagnostics import Diagnostic, Span, SpecError
+from icdsl.base.tables import Header, column_name, spelt
 from icdsl.base.units import TIME
 from icdsl.readers.inventory.csv_nodes import AMOUNTS, cpus_of, kind_of, memory_of
 from icdsl.readers.inventory.listing import MOST_NODE_DEVICES, Claim, Count, Listing
-from icdsl.readers.inventory.table import Header, Row, column_name, require, rows, spelt
+from icdsl.readers.inventory.table import Row, require, rows
 from icdsl.spec.job import Job, Tasks
 from icdsl.spec.schema import Origin
 

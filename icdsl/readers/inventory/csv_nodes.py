@@ -1,8 +1,9 @@
 """Nodes as a CSV table: that of Alibaba's openb trace, or one's own. docs/inventories.md lists the columns."""
 
+from icdsl.base.tables import Header, spelt
 from icdsl.base.units import BYTES
 from icdsl.readers.inventory.listing import MOST_NODE_DEVICES, Count, Listing
-from icdsl.readers.inventory.table import Header, Row, require, rows, spelt
+from icdsl.readers.inventory.table import Row, require, rows
 from icdsl.spec.device import Device
 from icdsl.spec.hosts import Host
 from icdsl.spec.schema import fields_of

@@ -82,6 +82,7 @@ class Listing:
     _said: set[str] = field(default_factory=set)
     _checked: set[Block] = field(default_factory=set)
     _size: int = 0
+    _repeats: int = 0
 
     @property
     def span(self) -> Span:
@@ -102,13 +103,22 @@ class Listing:
         elif replace(host, partitions=first.partitions) == first:
             self.join_partitions(host.name, host.partitions)
         else:
+            self._repeat(1)
             message = f"`{host.name}` is listed again with other figures: the first entry stands"
             self.warn("repeated-node", message, where)
         return False
 
     def join_partitions(self, name: str, partitions: tuple[str, ...]) -> None:
         host = self.hosts[name]
+        self._repeat(1 + len(host.partitions) // 32)
         self.hosts[name] = replace(host, partitions=tuple(dict.fromkeys(host.partitions + partitions)))
+
+    def _repeat(self, count: int) -> None:
+        """A short line can name a million nodes again. One that is in very many partitions costs more each time."""
+        self._repeats += count
+        if self._repeats > limits.REPEATS:
+            message = f"this file names its nodes again more often than the limit of {limits.REPEATS:,}"
+            raise SpecError(Diagnostic("too-large", message, self.span))
 
     def add_claim(self, claim: Claim) -> None:
         self._check_room(claim.where)

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from icdsl.base.diagnostics import Diagnostic, Span, SpecError
 from icdsl.base.files import read_text
+from icdsl.base.tables import find_header, spelt
 from icdsl.readers.inventory.listing import Listing
-from icdsl.readers.inventory.table import find_header, plain, rows, spelt
+from icdsl.readers.inventory.table import rows
 
 _KEYS = spelt({"workload": "job_type", "devices": "gpus gpu num_gpus scale_factor"})
 _NUMERIC = re.compile(r"[-+.,0-9e]+$", re.IGNORECASE)
-_APART = re.compile(r"[\W_]+(unconsolidated|apart)\W*$", re.IGNORECASE)
+_APART = re.compile(r"(?<![\W_])[\W_]++(unconsolidated|apart)\W*$", re.IGNORECASE)
 
 #: By the name of a type of device: the speed on one node, and on several.
 Measured = Mapping[str, tuple[float, float]]
@@ -27,7 +28,7 @@ class SpeedTable:
 
 
 def read_speeds(path: Path, named_at: Span | None = None) -> SpeedTable:
-    return _parse(plain(read_text(path, named_at=named_at)), str(path))
+    return _parse(read_text(path, named_at=named_at), str(path))
 
 
 @lru_cache(maxsize=2)

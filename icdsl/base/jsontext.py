@@ -62,6 +62,9 @@ class _RepeatedKey(Exception):
 
 def parse_json(text: str, file: str, *, finite: bool = True) -> JsonFile:
     """Comments, trailing commas, curly quotes and odd spaces have one meaning each, and are accepted."""
+    if len(text) > limits.JSON_VALUES and sum(map(text.count, ",[{")) > limits.JSON_VALUES:
+        message = f"`{file}` has more values than the limit for JSON, {limits.JSON_VALUES:,}"
+        raise SpecError(Diagnostic("too-large", message, Span(file)))
     try:
         try:
             value = _loads(text, finite)

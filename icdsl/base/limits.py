@@ -25,9 +25,13 @@ SMALLEST_NUMBER = 1e-30
 LARGEST_INTEGER = 2**53
 #: Errors after which a spec is read no further.
 ERRORS = 200
+#: Commas and opening brackets in a JSON document, which is about one for each value.
+JSON_VALUES = 50_000_000
 #: Lines of a table, blank ones included, and the cells in all of them.
 TABLE_LINES = 4_000_000
 TABLE_CELLS = 40_000_000
+#: Characters in one cell.
+CELL_CHARACTERS = 2**17
 #: Columns of a table whose header gives each its meaning, as that of nodes does.
 TABLE_COLUMNS = 1000
 #: Lines of what a command printed, such as `ibnetdiscover`.

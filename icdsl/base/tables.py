@@ -141,6 +141,9 @@ def rows(text: str, file: str, separator: str, code: str, *, after: int = 0) -> 
             if cells is None:
                 remedy = 'close it, and write a quote inside a quoted cell as `""`'
                 raise SpecError(Diagnostic(code, "a quote opens a cell in this row, and none closes it", span, remedy))
+            if end - start > limits.CELL_CHARACTERS and max(map(len, cells)) > limits.CELL_CHARACTERS:
+                message = f"a cell of this row is longer than the limit of {limits.CELL_CHARACTERS:,} characters"
+                raise SpecError(Diagnostic("too-large", message, span))
             width = len(cells)
             while cells and not cells[-1]:
                 cells.pop()

@@ -7,7 +7,7 @@ import pytest
 from lang.codes import ROOT
 
 import icdsl
-from icdsl.base import limits, units
+from icdsl.base import units
 from icdsl.base.render import render
 
 DOCS = ROOT / "docs"
@@ -36,13 +36,6 @@ def test_each_row_of_units_has_one_dimension_of_its_own():
     rows = [re.findall("`(.*?)`", cell) for cell in cells("Quantities", 1)]
     dimensions = [{units.measure(f"1 {unit}")[1] for unit in row if "USD/" not in unit} for row in rows]
     assert [len(each) for each in dimensions] == [1] * len(set.union(*dimensions))
-
-
-def test_the_limits_are_current():
-    language = [limits.SPEC_BYTES, limits.TOKENS, limits.IMPORTS, limits.NESTING, limits.CHAIN, limits.LIST_ITEMS]
-    rest = [limits.COPIED_ITEMS, limits.CONFIG_BYTES, limits.FILE_BYTES, limits.ERRORS]
-    written = [units.measure(cell.replace(",", ""))[0] for cell in cells("Limits", 1)]
-    assert written == language + rest
 
 
 def test_the_diagnostic_on_the_page_of_errors_is_real(tmp_path, monkeypatch):

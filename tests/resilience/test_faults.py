@@ -156,7 +156,8 @@ def _claim_too_much(plan):
     ],
 )
 def test_verify_checks_the_stored_repairs(edit, code, words):
-    spec, result = planned(whole(4), 'survive = "node"')
+    jobs = {f"j{at}": f"tasks w {{ devices = 8, cpus = {at} }}" for at in range(4)}
+    spec, result = planned(jobs, 'survive = "node"')
     document = result.to_dict()
     assert icdsl.verify(spec, document).accepted
     edit(document["answers"]["q"]["plan"])

@@ -74,11 +74,8 @@ def every_plan(asked):
         for chosen in itertools.permutations(spots, tasks.count):
             kinds = {boxes[node].device.name for node, _ in chosen}
             zones = len({zone[job.within or tasks.spread or "node"](node) for node, _ in chosen})
-            if not (
-                (job.within and zones > 1)
-                or (tasks.spread and zones < tasks.count)
-                or (job.workload and len(kinds) > 1)
-            ):
+            broken = (job.within and zones > 1) or (tasks.spread and zones < tasks.count)
+            if not broken and not (job.workload and len(kinds) > 1):
                 yield job.value * (SPEED[kinds.pop()] if job.workload else 1), chosen
 
     def holds(plan):

@@ -80,17 +80,7 @@ class Cover:
 
     def _solve(self, hit: list[int]) -> bool:
         mender, seats = self.mender, self.mender.seating.seats
-        room, lost = self._packing.room, mender.lost
-        room.arrays()
-        wanted = sum(
-            tasks.device_count * need.share
-            for job in hit
-            for (_, tasks, _), need, spot in zip(
-                copies_of(self._shapes, job), self._packing.needs(job), seats[job].spots, strict=True
-            )
-            if not spot
-        )
-        if wanted > room.volume[~lost].sum() or self._budget.stopped:
+        if self._budget.stopped or not mender.could_fit(hit):
             return False
         with self._budget.share(_MILP_SHARE) as part:
             window = window_for(mender, self._problem, hit, self._homes)

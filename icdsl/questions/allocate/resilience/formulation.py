@@ -131,7 +131,10 @@ class Protected(Direct):
         super().__init__(empty, room)
         model, shapes = self._model, self._shapes
         columns, rows = list(model.columns), list(model.rows)
+        # An item that serves both a running job and a queued one is left free, which only relaxes the program.
         movers = {mover.item for mover in shapes.movers}
+        modes = (mode for kind in shapes.kinds[: shapes.queued] for mode in kind.modes)
+        queued = {item for mode in modes for item, _ in shapes.gangs[mode.gang].parts}
         kinds: dict[int, dict[int, float]] = defaultdict(dict)
         for variable, (kind, mode) in self.admission.admitted.items():
             kinds[kind][variable] = mode.worth
@@ -152,7 +155,7 @@ class Protected(Direct):
                     terms = dict.fromkeys(able, 1.0) | {first + variable: -1.0 for variable in able}
                     model.row("survives", loss, kind, step, terms=terms, high=0, why="each job outlives the loss")
             for node, placed in self.supply.placed.items():
-                for item in sorted(movers & placed.keys()) if shapes.items[min(placed)].owner else ():
+                for item in sorted((movers - queued) & placed.keys()):
                     terms = {placed[item]: 1, first + placed[item]: -1}
                     model.row("settled", loss, node, item, terms=terms, low=0, high=0, why="running jobs move once")
         self.program, self.variables = model.program(shapes.problem.question.name or "allocate")

@@ -56,14 +56,8 @@ class Losses:
             self.of[each.job].append(each)
         self._members: dict[Unit, list[tuple[Site, Host]]] = defaultdict(list)
         for site in problem.sites:
-            for host in (
-                *site.hosts,
-                *(
-                    each
-                    for each in site.left_out
-                    if failed and (each.down == failed or (site.name, each.name) in self.on)
-                ),
-            ):
+            down = (each for each in site.left_out if each.down == failed or (site.name, each.name) in self.on)
+            for host in (*site.hosts, *(down if failed else ())):
                 self._members[unit_of(level, site, host)].append((site, host))
         for members in (members for members in self._members.values() if len(members) > 1):
             members.sort(key=lambda pair: (pair[0].name, in_natural_order(pair[1].name)))

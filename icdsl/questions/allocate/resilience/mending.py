@@ -11,7 +11,7 @@ from icdsl.questions.allocate.hardware import ANYWHERE, Flags, Floats
 from icdsl.questions.allocate.packing import Packing, compare
 from icdsl.questions.allocate.resilience.filling import SWEEP, Filling, Force, Way
 from icdsl.questions.allocate.resilience.prospects import Prospects
-from icdsl.questions.allocate.resilience.seating import Seat, Seating, Spots
+from icdsl.questions.allocate.resilience.seating import Seat, Seating, Spots, copies_of
 from icdsl.questions.allocate.shapes import Mode, Shapes
 
 #: Jobs in a chain of which each puts the next out, and zones that are tried for a job.
@@ -39,7 +39,7 @@ class Mender:
         self._keep_worth, self._liking = keep_worth, liking
         self.lost: Flags = np.zeros(shapes.hardware.count, bool)
         self._prospects = Prospects(shapes, seating)
-        self._trials = self._limit = 0
+        self._trials, self._limit, self._patience = 0, 0, _PATIENCE
         budget.spend(1 + (len(seating.seats) + len(self.lost)) // 100)
 
     @property
@@ -79,13 +79,26 @@ class Mender:
 
         `gently`, only its holes are filled, and only in free room.
         """
-        self._limit = self._trials + _PATIENCE + 50 * len(self.seating.seats[job].spots)
+        self._limit = self._trials + self._patience + 50 * len(self.seating.seats[job].spots)
         if gently:
             mended = job in self.packing.held or self._in_free_room(job, self.seating.seats[job].spots)
         else:
-            mended = self._mend(job, _DEPTH, frozenset())
+            mended = self._mend(job, _DEPTH * self.could_fit([job]), frozenset())
+            # Where room has run out, one long search after another would fail.
+            self._patience = min(_PATIENCE, 2 * self._patience) if mended else self._patience * 3 // 4
         self._pay()
         return mended
+
+    def could_fit(self, jobs: Iterable[int]) -> bool:
+        """Whether the free devices of all nodes together are enough for these jobs' holes."""
+        room, wanted = self.packing.room, 0
+        for job in jobs:
+            copies = zip(
+                copies_of(self.shapes, job), self.packing.needs(job), self.seating.seats[job].spots, strict=True
+            )
+            wanted += sum(tasks.device_count * need.share for (_, tasks, _), need, spot in copies if not spot)
+        room.arrays()
+        return wanted <= int(room.volume @ ~self.lost)
 
     def mend_all(self, jobs: Sequence[int]) -> list[int]:
         """Returns those that still have holes. A job that is mended in its turn leaves room that one before may use."""

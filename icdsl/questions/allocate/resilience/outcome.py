@@ -144,7 +144,7 @@ def _not_saved(refusal: Refusal, problem: Problem) -> Refusal:
 def _standing(problem: Problem, anchors: Anchors, found: Recovered, budget: Budget) -> Answer:
     best, moved = found.best, anchors.moved(found.best)
     tops = np.maximum(found.bounds, best.gains)
-    closed = bool((best.gains >= tops * (1 - budget.gap - 2 * ROUNDING)).all())
+    closed = bool((best.gains >= tops * (1 - budget.gap - 2 * ROUNDING) - ROUNDING).all())
     least = min(found.least, moved)
     gap = 1 - least / moved if moved else 0.0
     tiers: dict[int, dict[str, Any]] = {}

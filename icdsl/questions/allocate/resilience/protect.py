@@ -26,6 +26,8 @@ from icdsl.questions.allocate.shapes import Shapes
 _SMALL, _BOUNDED = 4000, 3
 #: Jobs in a row that are tried in the room that is left, and found to spoil a repair, before no more are.
 _TOPPED = 6
+#: With more than this share of the nodes spare, it is worth a second search to find fewer.
+_MANY_SPARES = 0.01
 
 
 def hardware_losses(problem: Problem) -> list[list[int]]:
@@ -80,7 +82,7 @@ class Protection:
         sturdy = self.frailties.sturdy()
         bounds, self._units = plain_bounds(Packing(sturdy), vacated(sturdy))
         for levels, proved in self._proofs if self.best else ():
-            short = np.flatnonzero(self._levels() < levels * (1 - ROUNDING))
+            short = np.flatnonzero(self._levels() < levels * (1 - ROUNDING) - ROUNDING)
             valid = slice(short[0] + 1 if len(short) else None)
             bounds[valid] = np.minimum(bounds[valid], proved[valid])
         return bounds
@@ -91,7 +93,7 @@ class Protection:
 
     def _open_goals(self) -> list[int]:
         gaps = self._budget.gap * (np.arange(len(self.shapes.caps)) >= len(self.shapes.floors))
-        goals: list[int] = np.flatnonzero(self._levels() < self.bounds() * (1 - ROUNDING - gaps)).tolist()
+        goals: list[int] = np.flatnonzero(self._levels() < self.bounds() * (1 - ROUNDING - gaps) - ROUNDING).tolist()
         return goals
 
     def _is_open(self) -> bool:
@@ -107,7 +109,7 @@ class Protection:
                 self._offer(reserve.guard(search.best), search.method)
 
     def _scatter(self, reserve: Reserve, plain: Search) -> None:
-        if reserve.zoned and not self._budget.stopped:
+        if reserve.zoned and reserve.spare.mean() > _MANY_SPARES and not self._budget.stopped:
             self._set_aside(self._reserve(gather=False), plain)
 
     def _bound(self, reserve: Reserve, plain: Search) -> None:

@@ -72,9 +72,8 @@ class Recovery:
             self.best, self.method = mender, method
 
     def _open_goals(self) -> list[int]:
-        goals: list[int] = np.flatnonzero(
-            self.best.packing.gains < self.bounds * (1 - ROUNDING - self._budget.gap)
-        ).tolist()
+        targets = self.bounds * (1 - ROUNDING - self._budget.gap) - ROUNDING
+        goals: list[int] = np.flatnonzero(self.best.packing.gains < targets).tolist()
         return goals
 
     def _is_open(self) -> bool:

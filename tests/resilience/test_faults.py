@@ -103,6 +103,12 @@ def test_a_gang_changes_places_with_a_small_job_rather_than_keep_a_leaf_spare():
     assert (calmer.verified, calmer.metrics["value"], calmer.metrics["repair_moves"]) == (True, 5, 2)
 
 
+def test_a_protected_plan_still_heeds_prefer():
+    jobs = {f"j{at}": "tasks w { devices = 2 }" for at in range(4)}
+    assert answer(jobs, 'survive = "node", prefer = "even"').metrics["load_spread"] == 0
+    assert answer(jobs, 'survive = "node"').metrics["stranded"] == 0
+
+
 def test_one_repair_stands_for_all_like_nodes():
     jobs = {f"j{at}": "tasks w { devices = 8 }" for at in range(40)}
     (repair,) = answer(jobs, 'survive = "node"', nodes=32).plan["repairs"]
@@ -237,6 +243,18 @@ def test_each_way_to_name_a_failure(failed, moved, lost):
     assert list(refused(found)) == found.details["recovery"]["lost"] == lost
     assert ("jobs-lost" in codes(found)) == bool(lost)
     assert all(each["reason"].startswith("it ran, and is not saved") for each in found.plan["refused"])
+
+
+def test_a_failed_device_is_no_stranger_to_an_isolated_team():
+    jobs = {"a": 'tasks w { devices = 4 }, account = "t"'}
+    found = answer(jobs, 'isolate = ["t"], failed = ["n-0/7"]', previous=saved(a=[(0, LOW)]))
+    assert (found.verified, found.metrics["moved"]) == (True, 0)
+
+
+def test_a_job_that_the_inventory_shows_running_frees_no_revoked_device():
+    domain = 'domain east { name = "e", clusters = [hall], revoked = ["spiffe://e/node/n-0/gpu/0"] }'
+    running = 'running j0 { node = "n-0", devices = [0, 1, 2, 3, 4, 5, 6, 7] }'
+    assert answer(whole(3), previous=THREE, cluster=running, more=domain, on="east").metrics["moved"] == 1
 
 
 def test_failed_needs_no_previous_plan():

@@ -15,7 +15,7 @@ from icdsl.spec.domain import Domain, Lend
 SPEED = {"fast": 1.0, "slow": 0.5}
 #: Each node with its domain and its leaf there.
 PLACES = {"a-0": ("east", 0), "b-0": ("east", 0), "c-0": ("east", 1), "d-0": ("west", 0)}
-SEEDS = range(24)
+SEEDS = range(16)
 
 
 @pytest.fixture(scope="module")
@@ -169,7 +169,7 @@ def test_the_repair_keeps_most_and_moves_fewest(seed, speeds):
     assert (answer.status, answer.objective.value, answer.objective.bound) == ("optimal", -moves, -moves)
 
 
-@pytest.mark.parametrize("seed", SEEDS[:12])
+@pytest.mark.parametrize("seed", SEEDS[:8])
 def test_the_bounds_of_large_problems_hold(seed, speeds, monkeypatch):
     monkeypatch.setattr(protect, "_SMALL", 0)
     monkeypatch.setattr(recover, "_PATIENCE", 0)

@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from icdsl.questions.allocate.problem import Move, Site
-from icdsl.questions.allocate.resilience.failures import Part, failed_parts, identified_parts
+from icdsl.questions.allocate.resilience.failures import Part, failed_parts
 from icdsl.questions.allocate.resilience.records import read_previous
 from icdsl.readers.survey import listed
 from icdsl.spec import Allocate, Job
-from icdsl.spec.domain import Domain
 from icdsl.spec.hosts import Host, Tenant
 
 FAILED = "failed"
@@ -25,9 +24,6 @@ def aftermath(question: Allocate, sites: Sequence[Site], jobs: Sequence[Job]) ->
     if shown := sorted({each.name for host in _all_hosts(sites) for each in host.running} & ours):
         assumptions.append(f"the running jobs {listed(shown)} are those of `previous`, and hold what it gave them")
         sites = _each_host(sites, lambda _, host: _without(host, [t for t in host.running if t.name in ours]))
-        # A device that is revoked must not come free with the job that held it.
-        revoked = [each for owner in question.on if isinstance(owner, Domain) for each in owner.revoked or ()]
-        lost.update(part for parts in identified_parts(question, sites, revoked).values() for part in parts)
     sites, made = with_moves(sites, previous.moves)
     if made:
         assumptions.append(f"the running jobs {listed(each.job for each in made)} have moved as `previous` says")
@@ -78,16 +74,17 @@ def _without(host: Host, tenants: Sequence[Tenant]) -> Host:
 
 
 def _damaged(host: Host, devices: set[int | None]) -> Host:
-    """None stands for the whole node. A running job on a lost device stays, since its leaving would free that."""
+    """None stands for the whole node. A running job on a lost device stays, and no longer lists it."""
     if not devices or None in devices:
         return replace(host, down=host.down or FAILED) if devices else host
-    return replace(
-        host,
-        free=tuple(0.0 if at in devices else share for at, share in enumerate(host.free)),
-        running=tuple(
-            each if devices.isdisjoint(each.devices) else replace(each, movable=False) for each in host.running
-        ),
+    running = tuple(
+        each if own == each.devices else replace(each, devices=own, movable=False)
+        for each in host.running
+        for own in [tuple(at for at in each.devices if at not in devices)]
     )
+    free = tuple(0.0 if at in devices else share for at, share in enumerate(host.free))
+    broken = tuple(at for at in range(len(free)) if at in devices or at in host.broken)
+    return replace(host, free=free, running=running, broken=broken)
 
 
 def _all_hosts(sites: Iterable[Site]) -> Iterable[Host]:

@@ -36,7 +36,7 @@ def failed_parts(question: Allocate, sites: Sequence[Site], previous: Plan) -> s
     return parts
 
 
-def identified_parts(question: Allocate, sites: Sequence[Site], wanted: Collection[str]) -> dict[str, list[Part]]:
+def _identified(question: Allocate, sites: Sequence[Site], wanted: Collection[str]) -> dict[str, list[Part]]:
     """What lies at or beneath each of these identifiers."""
     found: dict[str, list[Part]] = {each: [] for each in wanted}
     above = {each for identifier in wanted for each in identifiers.lineage(identifier)}
@@ -85,7 +85,7 @@ class _Names:
             for name in (name for name in (part.cluster, domain) if name and name not in self._meanings):
                 self._meanings[name]["what is gone"].append(part)
         wanted = [text.strip() for text in question.failed if "://" in text and not identifiers.fault(text.strip())]
-        self._identified = identified_parts(question, sites, wanted)
+        self._identified = _identified(question, sites, wanted)
         for site in sites if wanted else ():
             for part in (part for part in gone if part.cluster == site.name):
                 self._identified.get(identifiers.of_node(_authority(question, site), part.node), []).append(part)

@@ -3,7 +3,7 @@
 import math
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from icdsl.questions.allocate.resilience.cover import Cover, OutOfTimeError
 from icdsl.questions.allocate.resilience.records import Repair, read_previous
 from icdsl.questions.allocate.resilience.reserve import Frailties, Guarded
 from icdsl.questions.allocate.resilience.seating import mode_of
+from icdsl.questions.allocate.room import Policy
 from icdsl.questions.allocate.shapes import Shapes
 from icdsl.readers.survey import counted
 
@@ -92,7 +93,7 @@ def recovered(
         kept.hold(anchors.numbers[job], Held(mode, spots))
     old, packing = set(anchors.numbers), kept.copy()
     kinds = [replace(kind, jobs=[job for job in kind.jobs if job not in old]) for kind in ordered(shapes, "dense")]
-    fill(packing, kinds, "cheapest" if shapes.priced else "packed")
+    fill(packing, kinds, cast(Policy, question.prefer))
     repairs, plain = None, _worth(packing)
     if question.survive:
         packing, repairs = _covered(shapes, kept, packing, purse, solver)

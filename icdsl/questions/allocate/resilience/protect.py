@@ -56,11 +56,11 @@ class Protection:
             self.best = self.baseline = first.guard(in_turn(self.shapes, "first"))
             plain = self._search(self.shapes, 0.25, bounding=True)
             self.plain, reserve = plain.best, self._reserve(gather=True)
-            for step in (self._set_aside, self._bound, self._solve, self._scatter, self._top_up, self._bound):
+            # This runs even if first fit is as good, since that heeds no `prefer`.
+            self._set_aside(reserve, plain)
+            for step in (self._bound, self._solve, self._scatter, self._top_up, self._bound):
                 if self._is_open() and not self._budget.cancelled() and self._budget.time_left:
                     step(reserve, plain)
-            if not self._is_open() and self.best is self.baseline and not self.best.spare.any():
-                self._offer(reserve.guard(plain.best), plain.method)
 
     def _reserve(self, *, gather: bool) -> Reserve:
         return Reserve(self.frailties, self._budget, self._solver, gather=gather)
@@ -102,7 +102,7 @@ class Protection:
     def _set_aside(self, reserve: Reserve, plain: Search) -> None:
         """Learn from the unprotected plan which spares are needed, and then plan afresh around them."""
         self._offer(reserve.guard(plain.best), plain.method)
-        if (reserve.spare.any() or self.frailties.modes) and self._is_open() and not self._budget.stopped:
+        if (reserve.spare.any() or self.frailties.modes) and not self._budget.stopped:
             units = np.unique(self.shapes.hardware.zones[self.shapes.problem.question.survive or "node"][reserve.spare])
             search = self._search(reserve.shapes(), 0.5, bounding=len(units) <= 1 and not self.shapes.movers)
             if self.best and search.best.beats(self.best.packing):

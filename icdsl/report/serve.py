@@ -5,9 +5,9 @@ from typing import Any
 
 from icdsl.answer import Answer
 from icdsl.base.units import BYTES, MONEY, TIME
-from icdsl.readers.survey import counted, host_range
+from icdsl.readers.survey import host_range
 from icdsl.report.charts import Axis, Chart, Plot, Point, Series, stacked
-from icdsl.report.parts import ABSENT, MOST_ROWS, Section, Table, clipped, figure
+from icdsl.report.parts import ABSENT, MOST_ROWS, Section, Table, clipped, counted, figure
 
 _ARRANGEMENTS = {False: "together", True: "apart"}
 
@@ -33,11 +33,10 @@ def headline(answer: Answer) -> str:
 
 def sections(answer: Answer) -> Iterator[Section]:
     details = answer.details
-    if groups := details.get("groups"):
-        yield _replicas(groups)
     if len(details.get("curve", ())) > 1:
         yield _curve(details["curve"], _limits(answer, "token_time"))
-    if groups:
+    if groups := details.get("groups"):
+        yield _replicas(groups)
         yield _times(groups)
         if len(details["first_token"]) > 1:
             yield _first_token(details["first_token"], _limits(answer, "first_token_time"))
@@ -47,7 +46,9 @@ def sections(answer: Answer) -> Iterator[Section]:
 
 def _limits(answer: Answer, metric: str) -> list[tuple[str, float]]:
     return [
-        (each["name"], each["value"]) for each in answer.details.get("requirements", ()) if each["metric"] == metric
+        (f"required: {each['name']}", each["value"])
+        for each in answer.details.get("requirements", ())
+        if each["metric"] == metric
     ]
 
 
@@ -76,7 +77,10 @@ def _replicas(groups: Sequence[Entry]) -> Section:
         for each in groups
     ]
     columns = ("role", "replicas", "device", "split", "concurrency", "room", "requests/s", "first token", "token")
-    note = "The figures are those of one replica at its fullest. Its room is the requests that it can run at once."
+    note = (
+        "Each row is one replica at its fullest, before any transfer; prefill that has rate to spare answers sooner. "
+        "A replica's room is the requests that it can run at once."
+    )
     return Section("Replicas", Table(columns, rows, {1, *range(4, len(columns))}), note=note, brief=8)
 
 
@@ -106,7 +110,7 @@ def _curve(points: Sequence[Entry], limits: list[tuple[str, float]]) -> Section:
     columns = ("prefill and decode", "time per token", "tokens/s a device", "tokens/s", "a million tokens", "replicas")
     marked = {index for index, each in enumerate(points) if each["chosen"]}
     note = "Each point is the cost model's best plan for that time per token, under the question's other limits."
-    chart = Plot(x, Axis("tokens per second and device"), series)
+    chart = Plot(x, Axis("tokens/s for each device"), series)
     return Section("Throughput against latency", Table(columns, rows, range(1, 5), values, marked), chart, note)
 
 

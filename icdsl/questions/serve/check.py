@@ -71,8 +71,8 @@ def _replica(model: Transformer, replica: Placed) -> Iterator[Fault]:
         yield "bad-split", f"has {pipeline} stages for {model.layers} layers"
     if tensor % expert or max(model.experts, 1) % expert:
         yield "bad-split", f"has `expert` = {expert}, which must divide `tensor` and the {model.experts} experts"
-    if replica.load is not None and (replica.role != "prefill" or not 0 < replica.load < 1):
-        yield "bad-roles", "has a `load`, which only a prefill replica takes, between 0 and 1"
+    if replica.load is not None and (replica.role != "prefill" or not 0.01 <= replica.load < 1):
+        yield "bad-roles", "has a `load`, which only a prefill replica takes, from 0.01 to below 1"
 
 
 def _memory(problem: Problem, plan: Plan) -> Iterator[Fault]:

@@ -87,6 +87,8 @@ def _corrections(search: Search, lesson: Lesson, trial: Trial, limits: Limits) -
             slower[kind] = group.replica.links
     if slower:
         yield replace(search, tables=replace(search.tables, placed={**search.tables.placed, **slower})), lesson
+    if transfers and (trial.excess or transfers.carried < 1) and not trial.mix.menu.local:
+        yield search, Lesson(local=True)
     if slower or not transfers or not trial.excess or not math.isfinite(transfers.mean):
         return
     rate, took = measured.metrics["tokens_per_second"], measured.metrics["transfer_time"]

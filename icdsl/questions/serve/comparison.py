@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
 
 from icdsl.answer import Answer, Baseline, Finding
 from icdsl.base.units import HOURLY, SHARE, show
+from icdsl.questions.serve.candidates import Table
 from icdsl.questions.serve.choice import Trial, tried
 from icdsl.questions.serve.formulation import Mix
 from icdsl.questions.serve.menus import Lesson, Menu, menus
@@ -19,39 +21,50 @@ from icdsl.questions.serve.space import arrangements
 #: Limits on the time per token for which the curve has a plan, and how near to the best each is.
 POINTS = 12
 _CURVE_GAP = 0.01
+#: Splits that are tried for the baseline, if the smaller ones cannot meet a demand or a budget.
+_MOST_SPLITS = 12
 
 
 def with_baseline(answer: Answer, search: Search, limits: Limits, chosen: Trial) -> Answer:
     """The smallest tensor split that fits and keeps the limits, on each pool, at its best concurrency."""
-    table = search.tables.both
-    allowed = table.within(limits, "first_token_time", "token_time", "peak_memory")
-    kinds = np.unique(table.kind[allowed])
-    smallest = {table.kinds[kind].pool: kind for kind in kinds[::-1]}
-    menu = Menu(False, table.best(allowed & np.isin(table.kind, list(smallest.values()))))
-    same = not chosen.mix.menu.apart and chosen.mix.menu.candidates == menu.candidates
-    mix = chosen.mix if same else search.best_of([menu] * bool(smallest), limits).mix
+    mix = None
+    for menu in islice(_repeated(search.tables.both, limits), _MOST_SPLITS):
+        same = not chosen.mix.menu.apart and chosen.mix.menu.candidates == menu.candidates
+        if mix := chosen.mix if same else search.best_of([menu], limits).mix:
+            break
     if not mix:
-        message = "the smallest tensor split, repeated, cannot keep the limits: there is no baseline"
+        message = "no small split, repeated, keeps the limits with prefill and decode together: there is no baseline"
         return replace(answer, findings=(*answer.findings, Finding("note", "no-baseline", message)))
     trial = chosen if same else tried(search, mix, limits, exact=False)
     splits = dict.fromkeys(
         f"tensor = {each.layout.tensor}" + f", pipeline = {each.layout.pipeline}" * (each.layout.pipeline > 1)
         for each in mix.counts
     )
-    name = f"the smallest split that fits and keeps the limits, repeated ({'; '.join(splits)})"
+    name = f"the smallest split within the limits, {' and '.join(splits)}, repeated"
     answer = replace(answer, baseline=Baseline(name, abs(trial.value), abs(trial.simulated)))
     if trial.excess or trial.simulated >= chosen.simulated - search.budget.gap * abs(chosen.simulated):
         return answer
     by = show(abs(trial.simulated / chosen.simulated - 1), SHARE)
-    finding = Finding("warning", "against-baseline", f"the baseline, which does not disaggregate, is {by} better")
+    finding = Finding("warning", "against-baseline", f"the baseline, with prefill and decode together, is {by} better")
     return replace(answer, findings=(*answer.findings, finding))
+
+
+def _repeated(table: Table, limits: Limits) -> Iterator[Menu]:
+    """One split on each pool, from the smallest that keeps the latencies upwards."""
+    allowed = table.within(limits, "first_token_time", "token_time", "peak_memory")
+    by_pool = [list(own) for _, own in groupby(np.unique(table.kind[allowed]), lambda kind: table.kinds[kind].pool)]
+    for rank in range(max(map(len, by_pool), default=0)):
+        kinds = [own[min(rank, len(own) - 1)] for own in by_pool]
+        yield Menu(False, table.best(allowed & np.isin(table.kind, kinds)))
 
 
 def curve(search: Search, limits: Limits, chosen: Trial) -> list[dict[str, Any]]:
     """Plans for the whole question under other limits on `token_time`, in the cost model. None is beaten in both."""
     points = []
     for apart in arrangements(search.problem.question):
-        mixes = [chosen.mix] * (chosen.mix.menu.apart == apart) + list(_sweep(search, limits, apart))
+        mixes = [chosen.mix] * (chosen.mix.menu.apart == apart)
+        if not mixes or len((search.tables.decode if apart else search.tables.both).rows) > 1:
+            mixes += _sweep(search, limits, apart)
         best = 0.0
         for point in sorted((_point(mix, mix is chosen.mix) for mix in mixes), key=_order):
             if point["chosen"] or point["tokens_per_second_per_device"] > best * (1 + TIE):
@@ -62,17 +75,15 @@ def curve(search: Search, limits: Limits, chosen: Trial) -> list[dict[str, Any]]
 
 def _sweep(search: Search, limits: Limits, apart: bool) -> Iterator[Mix]:
     table = search.tables.decode if apart else search.tables.both
-    if len(times := np.unique(table.rows["token_time"])) < 2 and not apart:
-        times = times[: len(arrangements(search.problem.question)) - 1]
-    limit, left = math.inf, POINTS
-    while left and len(times) and limit >= times[0] and not search.budget.stopped:
+    limit, left, least = math.inf, POINTS, table.rows["token_time"].min(initial=math.inf)
+    while left and limit >= least and not search.budget.stopped:
         own = limits.with_most("token_time", limit)
         if not (mix := search.best_of(menus(search.tables, own, apart, Lesson()), own, _CURVE_GAP).mix):
             return
         yield (mix := search.matched(mix, own))
         # The points that are left divide the rest of the way down in equal ratios.
         reached, left = max(each.token_time for each in mix.counts), left - 1
-        limit = min(reached * (times[0] / reached) ** (1 / max(left, 1)) * (1 + TIE), reached * (1 - TIE))
+        limit = min(reached * (least / reached) ** (1 / max(left, 1)) * (1 + TIE), reached * (1 - TIE))
 
 
 def _point(mix: Mix, chosen: bool) -> dict[str, Any]:

@@ -85,8 +85,7 @@ class Measured:
             unloaded = max(each.unloaded_first_token_time for each in replicas if each.role != "decode")
             message = (
                 f"the first token under load is the least certain figure: it depends on how requests bunch up, and "
-                f"measured ones take 2 to 19 times the unloaded time, here {show(unloaded, TIME)}; measure it before "
-                f"you promise it"
+                f"on measured runs it errs by about 45 % on average; unloaded, prefill takes {show(unloaded, TIME)}"
             )
             yield Finding("note", "loaded-first-token", message)
         nodes = self.problem.network.topology.device_node
@@ -106,7 +105,9 @@ class Measured:
             message = f"the network carries the caches of only {show(self.transfers.carried, SHARE)} of the requests"
             yield Finding("warning", "network-bound", f"{message} that the replicas could serve")
         if self.transfers and self.transfers.folded:
-            yield Finding("note", "folded", "fewer transfers than usual were simulated; `--exact` turns this off")
+            yield Finding(
+                "note", "folded", "fewer transfers or flows than usual were simulated; `--exact` turns this off"
+            )
 
 
 def measure(problem: Problem, plan: Plan, exact: bool = False) -> Measured:

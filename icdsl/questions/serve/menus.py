@@ -34,6 +34,8 @@ class Lesson:
     senders: float = math.inf
     #: The share of the replicas' rate that the network carries.
     carried: float = 1.0
+    #: Whether to keep off the fabric altogether.
+    local: bool = False
 
 
 def menus(tables: Tables, limits: Limits, apart: bool, lesson: Lesson) -> list[Menu]:
@@ -42,8 +44,9 @@ def menus(tables: Tables, limits: Limits, apart: bool, lesson: Lesson) -> list[M
         allowed = tables.both.within(limits, "first_token_time", "token_time", "peak_memory")
         return [Menu(False, tables.both.best(allowed))] * bool(allowed.any())
     pools = list(tables.problem.services)
-    homes: list[Pool | None] = [None] * (len(pools) > 1 or len(pools[0].domains) > 1 or not pools[0].type.scale_up)
-    homes += [pool for pool in pools if pool.type.scale_up]
+    homes: list[Pool | None] = [pool for pool in pools if _scale_up(tables.problem, pool)]
+    if not lesson.local and (len(pools) > 1 or len(pools[0].domains) > 1 or (pools[0].type.nics and not homes)):
+        homes.insert(0, None)
     return [menu for home in homes for menu in _apart(tables, limits, lesson, home)]
 
 
@@ -85,9 +88,16 @@ def _ends(problem: Problem, table: Table, limits: Limits, home: Pool | None) -> 
 def _bandwidth(problem: Problem, kind: Kind, home: Pool | None) -> float:
     """Of the links by which one replica's devices reach those of another, if it has them to itself."""
     (pool, layout), carriage = kind, problem.network.carriage
-    if home and home.type.scale_up:
-        return layout.devices * home.type.scale_up.bandwidth * carriage.scale_up_efficiency
+    if home:
+        return layout.devices * _scale_up(problem, home) * carriage.scale_up_efficiency
     nics = problem.network.topology.nics
     adapters = np.unique(problem.network.topology.terminal_adapter[pool.first_ranks(layout)])
     first, end = np.searchsorted(nics.adapter, adapters), np.searchsorted(nics.adapter, adapters, "right")
     return float(nics.bandwidth[first] @ (end - first)) * carriage.efficiency
+
+
+def _scale_up(problem: Problem, pool: Pool) -> float:
+    """The bandwidth of a device's fast links, as the network has them: it assumes some where a node gives none."""
+    topology = problem.network.topology
+    links = topology.types[topology.node_type[topology.device_node[pool.domains[0][0]]]].scale_up
+    return links.bandwidth if links else 0.0

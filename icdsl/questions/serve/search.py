@@ -100,7 +100,7 @@ class Search:
                     row = rows[rates[rows] <= wanted].max(initial=rows[0])
                 else:
                     row = rows[rates[rows] >= wanted].min(initial=rows[-1])
-                each = replace(table.candidate(row), rate=min(each.rate, rates[row] * mix.menu.carried))
+                each = replace(table.candidate(row), rate=min(each.rate, float(rates[row]) * mix.menu.carried))
             counts[each] = counts.get(each, 0) + count
         return replace(mix, counts=counts)
 

@@ -13,6 +13,7 @@ from icdsl.questions.serve.pools import Pool
 from icdsl.questions.serve.problem import Limits, Problem
 from icdsl.questions.serve.search import Search
 from icdsl.questions.serve.space import arrangements, choices, layouts, pins_of
+from icdsl.readers.survey import counted
 from icdsl.spec import Requirement, Serve
 
 #: The best figure is found to within this ratio, and lies between these, in SI units.
@@ -26,14 +27,15 @@ def explain(search: Search, asked: Sequence[Requirement]) -> tuple[list[Finding]
         return list(_without_limits(search)), {}
     findings, best = [], {}
     culprits = [each for each in asked if not _possible(search, [each])]
-    alone = bool(culprits)
     for each in culprits or asked:
-        others = [] if alone else [other for other in asked if other is not each]
-        if (figure := _nearest(search, each, others)) is not None:
+        others = [other for other in asked if other is not each]
+        figure, beside = _nearest(search, each, others), " within the other limits" * bool(others)
+        if figure is None and culprits:
+            figure, beside = _nearest(search, each, ()), ""
+        if figure is not None:
             metric = Serve.METRICS[each.metric]
-            best[each.metric] = figure / metric.unit
+            best[each.metric] = float(f"{figure / metric.unit:.4g}")
             wanted = f"`{each.name}` requires {each.metric} {each.relation} {show(each.value, metric.dimension)}"
-            beside = "" if alone else " beside the other limits"
             message = f"{wanted}, and the best that can be had{beside} is {show(figure, metric.dimension)}"
             findings.append(Finding("error", "out-of-reach", message))
     names = ", ".join(f"`{each.name}`" for each in asked)
@@ -73,13 +75,8 @@ def _without_limits(search: Search) -> Iterator[Finding]:
         splits = layouts(problem.model, pins_of(question, empty[0]))
         yield from _no_fit(problem, splits, question.prompt + (empty[0] != "prefill") * question.output)
         return
-    sizes = [min(layout.devices for _, layout in table.kinds) for table in needed]
-    if apart:
-        message = (
-            f"the smallest prefill replica that fits has {sizes[0]:,} devices and the smallest decode one {sizes[1]:,}"
-        )
-    else:
-        message = f"the smallest replica that fits has {sizes[0]:,} devices"
+    sizes = [counted(min(layout.devices for _, layout in table.kinds), "device") for table in needed]
+    message = f"the smallest replica that fits has {sizes[0]}" + f" for prefill and {sizes[-1]} for decode" * apart
     counts = choices(question.replicas) or choices(question.prefill.replicas if question.prefill else None)
     wanted = f"{min(counts):,} such replicas" if counts else "both"
     yield Finding("error", "too-few-devices", f"{message}, and the cluster's {devices:,} cannot hold {wanted}")

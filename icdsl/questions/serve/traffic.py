@@ -13,12 +13,13 @@ from icdsl.cost.serving.service import Layout
 from icdsl.graphs.arrays import Floats, Ints
 from icdsl.questions.serve.problem import Problem
 from icdsl.questions.serve.queueing import MOST_LOAD
-from icdsl.questions.serve.transfers import pieces
+from icdsl.questions.serve.transfers import merged, pieces
 from icdsl.sim.explain import utilization
 from icdsl.sim.run import Run
 from icdsl.sim.workload import Workload
 
-#: Caches that the busiest sender sends, unless the run would then have more than `MOST_FLOWS`.
+#: Caches that the busiest sender sends, unless the run would then have more than `MOST_FLOWS`. If even two would,
+#: the flows of each transfer are merged.
 ROUNDS = 16
 MOST_FLOWS = 20_000
 #: Where in its share of the receivers a sender begins. It is irrational, so that no turn falls between two of them.
@@ -50,7 +51,8 @@ def simulate(problem: Problem, senders: Sequence[End], receivers: Sequence[End],
     splits = [dict.fromkeys(each.layout for each in ends) for ends in (senders, receivers)]
     widest = max(len(pieces(problem.model, ours, theirs)) for ours in splits[0] for theirs in splits[1])
     usual = ROUNDS - ROUNDS % len(receivers) or ROUNDS
-    rounds = usual if exact else min(usual, max(2, MOST_FLOWS // (widest * len(senders))))
+    affordable = usual if exact else MOST_FLOWS // (widest * len(senders))
+    rounds, parts_of = min(usual, max(2, affordable)), pieces if affordable >= 2 else merged
     rates, shares = np.array([each.rate for each in senders]), np.cumsum([each.rate for each in receivers])
     counts = np.ceil(rounds * rates / rates.max() - _OFFSET).clip(1).astype(int)
     sender = np.repeat(np.arange(len(senders)), counts)
@@ -60,7 +62,7 @@ def simulate(problem: Problem, senders: Sequence[End], receivers: Sequence[End],
     flows = [
         (transfer, senders[i].devices[source], receivers[j].devices[target], share)
         for transfer, (i, j) in enumerate(zip(sender.tolist(), receiver.tolist(), strict=True))
-        for source, target, share in pieces(problem.model, senders[i].layout, receivers[j].layout)
+        for source, target, share in parts_of(problem.model, senders[i].layout, receivers[j].layout)
     ]
     owner, sources, targets, parts = map(np.array, zip(*flows, strict=True))
     traffic, sizes = problem.network.flows(sources, targets), parts * problem.request_cache

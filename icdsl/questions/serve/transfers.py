@@ -26,6 +26,13 @@ def pieces(model: Transformer, sender: Layout, receiver: Layout) -> tuple[tuple[
     )
 
 
+@cache
+def merged(model: Transformer, sender: Layout, receiver: Layout) -> tuple[tuple[int, int, float], ...]:
+    """As `pieces`, in the fewest flows that load each replica's devices evenly."""
+    copies = copies_of(model, receiver.tensor)
+    return tuple((i, j, copies * share) for i, j, share in _overlaps([1] * sender.devices, [1] * receiver.devices))
+
+
 def _overlaps(ours: list[int], theirs: list[int]) -> list[tuple[int, int, float]]:
     """Two ways to cut one whole in these proportions: each pair of parts that overlap, and by what share.
 

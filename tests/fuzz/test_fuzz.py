@@ -133,6 +133,36 @@ def test_junk_in_every_reader(folder, junk):
         survives(read, folder / "junk", junk)
 
 
+POD = 'cluster c { nodes n { type = std.dgx_h100, names = "gpu[1-2]" } %s }\n'
+QUEUE = "job j { tasks t { devices = 1 } }\nallocate q { jobs = %s, on = [c] }"
+TRAIN = "job j { model { config = FILE }, sequence = 512, global_batch = 16 }\nsegment q { job = j, on = c }"
+NAMING = {
+    "config.json": POD % "" + TRAIN,
+    "profile.json": "segment q { model { graph = FILE } }",
+    "loads.csv": "place q { loads = FILE, devices = 2 }",
+    "sglang.json": "place q { loads = [[1, 2, 3, 4], [4, 3, 2, 1]], devices = 2, slots = 6, previous = FILE }",
+    "matrix.csv": POD % "" + 'simulate q { on = c, collective a { op = "all_to_all", matrix = FILE, nodes = 1, '
+    "devices_per_node = 3 } }",
+    **dict.fromkeys(
+        ("nodes.csv", "kubernetes-nodes.json", "slurm-nodes.json", "scontrol-nodes.txt", "sinfo.txt", "slurm.conf"),
+        "cluster c { inventory = FILE }\n" + QUEUE % "[j]",
+    ),
+    **dict.fromkeys(("slurm-jobs.json", "scontrol-jobs.txt", "squeue.txt"), POD % ", running = FILE" + QUEUE % "[j]"),
+    **dict.fromkeys(("jobs.csv", "kubernetes-pods.json"), POD % "" + QUEUE % "FILE"),
+}
+
+
+@pytest.mark.parametrize("file", NAMING)
+@fuzzed(15, st.just([]) | TEXT_EDITS)
+def test_checking_a_spec_that_names_an_edited_file(folder, file, edits):
+    def check(path):
+        icdsl.loads(NAMING[file].replace("FILE", f'"{path.name}"'), folder=path.parent)
+
+    if not edits:
+        check(TESTS / "fuzz/samples" / file)
+    survives(check, folder / file, edited_text((TESTS / "fuzz/samples" / file).read_text("utf-8"), edits))
+
+
 @fuzzed(100, st.sampled_from([path for path in READERS if path.suffix not in (".icn", ".pub")]), TEXT_EDITS)
 def test_importing_an_edited_file(folder, sample, edits):
     """The command goes on from the reader to a cluster, and prints that."""

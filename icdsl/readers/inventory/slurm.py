@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from icdsl.base import hostlist
 from icdsl.base.diagnostics import Span
@@ -30,7 +31,7 @@ def records(text: str, file: str, key: str) -> Iterator[tuple[str, Span]]:
     """The stretches of text that each begin with a line `Key=...`, and those first lines."""
     starts = [match.start() for match in re.finditer(rf"^[^\S\n]*{key}=", text, re.MULTILINE | re.IGNORECASE)]
     line, previous = 1, 0
-    for start, end in zip(starts, [*starts[1:], len(text)], strict=True):
+    for start, end in pairwise([*starts, len(text)]):
         line, previous = line + text.count("\n", previous, start), start
         yield text[start:end], Span(file, line, 1, len(text[start:end].partition("\n")[0]), text)
 
@@ -155,7 +156,7 @@ def columns(text: str, listing: Listing, names: tuple[str, ...]) -> Iterator[tup
             mark = next((each for each in "|;\t" if each in line), None)
             cells = [cell.strip().upper() for cell in line.split(mark)]
             header = cells if len(cells) > 1 and not set(cells).isdisjoint(names) else []
-        elif line.strip() and not line.lstrip().startswith(("#", "```", "CLUSTER:")):
+        elif line.replace(mark or " ", "").strip() and not line.lstrip().startswith(("#", "```", "CLUSTER:")):
             cells = [cell.strip() for cell in line.split(mark, len(header) - 1)]
             if mark is None and "NAME" in header and (extra := len(_words(line)) - len(header)) > 0:
                 cells, at = _words(line), header.index("NAME")

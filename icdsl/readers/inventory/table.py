@@ -5,14 +5,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from icdsl.base import limits
-from icdsl.base.decoding import plain_text as plain
 from icdsl.base.diagnostics import Diagnostic, Span, SpecError, nearest
 from icdsl.base.numerals import Ambiguous, Numerals, usual_marks
-from icdsl.base.tables import Header, column_name, find_header, numerals_by_column, rows_under, spelt
+from icdsl.base.tables import Header, numerals_by_column, rows_under
 from icdsl.base.units import BYTES, NUMBER, TIME, Dimension, measure, noun
 from icdsl.readers.inventory.listing import Listing
-
-__all__ = ["Header", "Row", "column_name", "find_header", "plain", "require", "rows", "spelt"]
 
 _BLANKS = frozenset(("", "-", "\u2013", "\u2014", "n/a", "#n/a", "na", "nan", "null", "none", "(null)"))
 _UNAMBIGUOUS = "a number with no thousands separator and not three decimals"

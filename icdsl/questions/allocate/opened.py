@@ -29,16 +29,20 @@ _LARGEST_WORTH = 1e6
 
 
 def graphs_of(problem: Problem) -> "dict[str, nx.Graph[str]]":
-    """What holds each node, with what the node has free; and each job with its tasks."""
+    """What holds each node, with what it has free and the links between domains; and each job with its tasks."""
     nodes: nx.Graph[str] = nx.Graph()
     for site, host in zip(problem.host_sites, problem.hosts, strict=True):
         levels = [(level, name) for level, name in (("pod", host.pod), ("leaf", host.leaf)) if name is not None]
         chain = [("cluster", site.name), *((level, f"{site.name}/{level}/{name}") for level, name in levels)]
+        chain = [("domain", f"domain/{site.domain}")] * bool(site.domain) + chain
         chain.append(("node", f"{site.name}/node/{host.name}"))
         nodes.add_nodes_from((name, {"kind": level}) for level, name in chain)
         nx.add_path(nodes, [name for _, name in chain])
         free = {"cpus": host.free_cpus or 0, "memory": host.free_memory or 0, "devices": sum(host.free)}
         nodes.nodes[chain[-1][1]].update({f"free_{key}": float(amount) for key, amount in free.items()})
+    for ends, link in problem.links.items():
+        traits = {key: float(getattr(link, key)) for key in ("bandwidth", "latency", "price")}
+        nodes.add_edge(*(f"domain/{end}" for end in sorted(ends)), **traits)
     jobs: nx.Graph[str] = nx.Graph()
     for job in problem.jobs:
         jobs.add_node(job.name, kind="job", value=float(job.value), priority=job.priority)

@@ -15,8 +15,8 @@ from icdsl.questions.allocate.shapes import Kind, Mode, Shapes
 
 #: Sums that differ by less than this share are equal but for rounding.
 ROUNDING = 1e-9
-#: Looks in a unit of work; and what a sweep of the nodes takes, before the first node and for each.
-_SWEPT, _SWEEP, _LOOKS = 20_000, 6_000, 1
+#: Nodes that are looked at in a unit of work, and what a sweep costs before the first.
+_SWEPT, _SWEEP = 20_000, 8_500
 
 
 class Held(NamedTuple):
@@ -159,7 +159,7 @@ class Packing:
 
     def pay(self, budget: Budget) -> None:
         """Spend the work that has been done since the last payment."""
-        work = self.room.sweeps * (_LOOKS * self.shapes.hardware.count + _SWEEP) // _SWEPT
+        work = self.room.sweeps * (self.shapes.hardware.count + _SWEEP) // _SWEPT
         if work:
             budget.spend(work)
             self.room.sweeps = 0

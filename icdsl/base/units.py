@@ -107,7 +107,9 @@ _WORDS = {
     "year": "y", "byte": "B", "watt": "W", "meter": "m", "metre": "m", "percent": "%", "dollar": "USD",
 }  # fmt: skip
 _DIVISORS = ("s", "h", "m", "kWh", "GB")
-_QUANTITY = re.compile(r"\s*([-+]?(?:[0-9][0-9_]*(?:\.[0-9_]*)?|\.[0-9][0-9_]*)(?:[eE][-+]?[0-9]+)?)\s*(\S*)\s*")
+_QUANTITY = re.compile(
+    r"\s*+((?>[-+]?(?:[0-9][0-9_]*(?:\.[0-9_]*)?|\.[0-9][0-9_]*)(?:[eE][-+]?[0-9]+)?))\s*+(\S*+)\s*+"
+)
 #: Characters in a number. More would add nothing to a float, and would be slow to read exactly.
 _DIGITS = 100
 

@@ -13,7 +13,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from icdsl.base.decoding import decode
+from icdsl.base.decoding import decode, plain_spaces
 from icdsl.base.diagnostics import Diagnostic, Span, SpecError
 from icdsl.base.files import check_writable, read_bytes
 from icdsl.trust.refusals import refusal
@@ -87,7 +87,7 @@ def _text(path: Path, named_at: Span | None) -> str:
         raise refusal("bad-key", "this is the text of a key, where the name of its file belongs")
     data, text = read_bytes(path, named_at=named_at, limit=KEY_BYTES), ""
     with suppress(SpecError):
-        text = "\n".join(filter(None, map(str.strip, decode(data, str(path)).splitlines())))
+        text = "\n".join(filter(None, map(str.strip, plain_spaces(decode(data, str(path))).splitlines())))
     if _PRIVATE not in text and text.count(_BEGIN) + text.count(_SSH) > 1:
         raise refusal("bad-key", f"`{path}` holds several keys", "give each its own file")
     return text

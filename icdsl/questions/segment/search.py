@@ -32,6 +32,8 @@ from icdsl.spec import Parallel
 
 #: Rows priced together: enough to hide numpy's overhead, few enough to stay in the processor's cache.
 FIRST_WAVE, LARGEST_WAVE = 1024, 16_384
+#: A wave is routed whole, whatever the budget. So its rows times the devices are at most this, as it starts.
+WAVE_RANKS = 2**24
 #: Work, in units of about a fifth of a millisecond.
 ROWS_PER_WORK, RANKS_PER_WORK, PIPELINE_WORK, MILP_WORK, NODE_WORK = 40, 100, 2, 100, 5
 #: No one MILP may use up the whole budget.
@@ -92,7 +94,8 @@ class Search:
         """Tests 1 to 3."""
         self.budget.report("bounding every split")
         hopes = np.concatenate([self._hope(take(layouts, rows)) for rows in _waves(np.arange(len(layouts.data)))])
-        for rows in _waves(np.argsort(hopes, kind="stable")):
+        first = min(FIRST_WAVE, max(1, WAVE_RANKS // len(self.networks.ranks.devices)))
+        for rows in _waves(np.argsort(hopes, kind="stable"), first):
             rows = rows[hopes[rows] < self._worth_seeing]
             if not len(rows):
                 break
@@ -235,8 +238,8 @@ class Search:
             self.open.append(Open(bound, split, size, partial(CutsProgram, pipeline, step), start))
 
 
-def _waves(rows: Ints) -> Iterator[Ints]:
-    start, size = 0, FIRST_WAVE
+def _waves(rows: Ints, first: int = FIRST_WAVE) -> Iterator[Ints]:
+    start, size = 0, first
     while start < len(rows):
         yield rows[start : start + size]
-        start, size = start + size, min(2 * size, LARGEST_WAVE)
+        start, size = start + size, min(2 * size, first * LARGEST_WAVE // FIRST_WAVE)

@@ -2,8 +2,8 @@
 
     python benchmarks/editor.py [--lines N]
 
-Every request is on text that the server has not seen, and each edit moves all the lines below it. The peer is the
-parser and the checks of `icdsl check`, run on the whole text. `icdsl --help` is timed beside a bare Python.
+Every request is on text that the server has not seen, and each edit moves all the lines below it. The peer is
+`icdsl.loads`, which parses and checks the whole text. `icdsl --help` is timed beside a bare Python.
 """
 
 import argparse
@@ -22,6 +22,7 @@ import icdsl
 
 SPECS = Path(__file__).resolve().parents[1] / "specs"
 URI = (SPECS / "benchmark.icn").as_uri()
+CLUSTER = "cluster c { nodes n { type = std.dgx_h100, count = 2 } }\n"
 DOCUMENT = {"textDocument": {"uri": URI}}
 
 
@@ -78,7 +79,7 @@ class Server:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lines", type=int, default=1000)
-    parser.add_argument("--runs", type=int, default=20)
+    parser.add_argument("--runs", type=int, default=10)
     options = parser.parse_args()
     text, times = large_spec(options.lines), defaultdict(list)
 
@@ -114,6 +115,13 @@ def main() -> None:
         assert timed("formatting, every line changed", server.ask, "textDocument/formatting", request)
         edited(text)
         timed("peer: reading the whole text", lambda: icdsl.loads(text, folder=SPECS))
+    for run in range(options.runs):
+        flows = (
+            f'  flow f{n} {{ from = "n-0/0", to = "n-1/0", size = {n + run + 1} MB }}\n' for n in range(options.lines)
+        )
+        assert not timed(
+            "diagnostics, all one declaration", edited, f"{CLUSTER}simulate s {{ on = c\n{''.join(flows)}}}"
+        )
     server.ask("shutdown", None)
     server.tell("exit", None)
     server.process.wait()

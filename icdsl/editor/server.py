@@ -25,7 +25,9 @@ from icdsl.editor.workspace import Buffer, Reading, Workspace, check
 from icdsl.lang.modules import Module
 
 #: Seconds after an edit's evaluation for which its diagnostics wait for the checks, so that they do not flicker.
-_GRACE = 0.02
+_GRACE = 0.015
+#: Seconds before that evaluation, in which a request or a further edit that is on its way goes first.
+_PAUSE = 0.005
 _SEVERITIES = {
     "error": types.DiagnosticSeverity.Error,
     "warning": types.DiagnosticSeverity.Warning,
@@ -203,6 +205,7 @@ class _Session:
 
     async def _publish(self, uri: str, grace: float | None) -> None:
         """Sends what is known when the grace is over, and again when the checks end if they have found more."""
+        await asyncio.sleep(_PAUSE)
         reading = self._workspace.evaluate(self._documents[uri].buffer)
         checking = asyncio.create_task(self._check(reading))
         try:

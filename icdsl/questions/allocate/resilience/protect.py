@@ -37,30 +37,41 @@ def hardware_losses(problem: Problem) -> list[list[int]]:
 
 
 class Protection:
-    """`best` and `baseline` are None if time ran out before a plan was protected. `plain` has no protection."""
+    """`best` and `baseline` are None if time ran out before a plan was protected."""
 
     def __init__(self, problem: Problem, budget: Purse, solver: str) -> None:
         self.shapes, self._budget, self._solver = Shapes(problem), budget, solver
         self.frailties = Frailties(self.shapes)
         self.best: Guarded | None = None
         self.baseline: Guarded | None = None
-        self.plain: Packing | None = None
+        self._plain: Packing | None = None
         self.method = "first fit"
         #: Bounds on each goal, which hold for the plans that reach these levels in the goals before it.
         self._proofs: list[tuple[Floats, Floats]] = []
         self._units: list[float] = []
 
     def run(self) -> None:
+        work = self._budget.work
         with suppress(OutOfTimeError):
             first = self._reserve(gather=True)
             self.best = self.baseline = first.guard(in_turn(self.shapes, "first"))
             plain = self._search(self.shapes, 0.25, bounding=True)
-            self.plain, reserve = plain.best, self._reserve(gather=True)
-            # This runs even if first fit is as good, since that heeds no `prefer`.
-            self._set_aside(reserve, plain)
+            self._plain, reserve = plain.best, self._reserve(gather=True)
+            self._offer(reserve.guard(plain.best), plain.method)
+            # So far only the spares are known. The search around them deserves the work of a question of its own, and
+            # runs even if first fit is as good, since that heeds no `prefer`.
+            self._budget.work = work
+            self._around(reserve)
             for step in (self._bound, self._solve, self._scatter, self._top_up, self._bound):
                 if self._is_open() and not self._budget.cancelled() and self._budget.time_left:
                     step(reserve, plain)
+
+    def unprotected(self) -> Packing | None:
+        """The best plan that is known with no protection, which may be `best` with its spares filled."""
+        if not self.best or not self._plain:
+            return None
+        filled = fill(self.best.packing.copy(), ordered(self.shapes, "dense"), "packed")
+        return filled if filled.beats(self._plain) else self._plain
 
     def _reserve(self, *, gather: bool) -> Reserve:
         return Reserve(self.frailties, self._budget, self._solver, gather=gather)
@@ -99,18 +110,18 @@ class Protection:
     def _is_open(self) -> bool:
         return bool(self._open_goals())
 
-    def _set_aside(self, reserve: Reserve, plain: Search) -> None:
-        """Learn from the unprotected plan which spares are needed, and then plan afresh around them."""
-        self._offer(reserve.guard(plain.best), plain.method)
-        if (reserve.spare.any() or self.frailties.modes) and not self._budget.stopped:
+    def _around(self, reserve: Reserve) -> None:
+        """Plan afresh around the spares."""
+        if (reserve.spare.any() or self.frailties.modes or self._is_open()) and not self._budget.stopped:
             units = np.unique(self.shapes.hardware.zones[self.shapes.problem.question.survive or "node"][reserve.spare])
-            search = self._search(reserve.shapes(), 0.5, bounding=len(units) <= 1 and not self.shapes.movers)
+            search = self._search(reserve.shapes(), 0.8, bounding=len(units) <= 1 and not self.shapes.movers)
             if self.best and search.best.beats(self.best.packing):
                 self._offer(reserve.guard(search.best), search.method)
 
     def _scatter(self, reserve: Reserve, plain: Search) -> None:
         if reserve.zoned and reserve.spare.mean() > _MANY_SPARES and not self._budget.stopped:
-            self._set_aside(self._reserve(gather=False), plain)
+            self._offer((scattered := self._reserve(gather=False)).guard(plain.best), plain.method)
+            self._around(scattered)
 
     def _bound(self, reserve: Reserve, plain: Search) -> None:
         """The jobs of a protected plan are a plan without any one unit. The units that could give most are tried."""

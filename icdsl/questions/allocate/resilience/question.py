@@ -35,7 +35,7 @@ def _protect(problem: Problem, options: Options, purse: Purse, budget: Budget) -
     if not answer.baseline:
         return answer
     answer = replace(answer, method=search.method, baseline=replace(answer.baseline, name="first fit with spares"))
-    return protected(answer, search.best, search.frailties, search.plain)
+    return protected(answer, search.best, search.frailties, search.unprotected())
 
 
 def _recover(problem: Problem, options: Options, purse: Purse, budget: Budget) -> Answer:

@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 
 from icdsl.questions.allocate.formulation import size_of
-from icdsl.questions.allocate.greedy import in_turn, ordered
+from icdsl.questions.allocate.greedy import fill, in_turn, ordered
 from icdsl.questions.allocate.hardware import Flags, Floats
 from icdsl.questions.allocate.packing import ROUNDING, Packing
 from icdsl.questions.allocate.problem import Problem

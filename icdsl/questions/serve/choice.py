@@ -19,6 +19,8 @@ from icdsl.spec import Serve
 MOST_TRIALS = 8
 #: A transfer is allowed this much more than it took, so that the next plan's, which differs a little, fits too.
 _MARGIN = 1.02
+#: A limit that is missed by less than this share is met: prices pass through two units.
+_ROUNDING = 1e-12
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ def tried(search: Search, mix: Mix, limits: Limits, exact: bool) -> Trial:
     ]
     excess = max(miss if math.isfinite(miss) or miss < 0 else math.inf for miss in misses)
     simulated = mix.cost if search.problem.question.minimize else -figures["tokens_per_second"]
-    return Trial(mix, plan, measured, search.value(mix, limits), simulated, excess if excess > TIE**1.5 else 0)
+    return Trial(mix, plan, measured, search.value(mix, limits), simulated, excess if excess > _ROUNDING else 0)
 
 
 def trials(search: Search, first: Found, limits: Limits, exact: bool) -> list[Trial]:

@@ -25,7 +25,8 @@ _SAMPLE_BYTES = 4096
 
 #: Spaces that do not break or have another width, and marks that have no width at all.
 _SPACES = dict.fromkeys((0xA0, *range(0x2000, 0x200B), 0x202F, 0x205F, 0x3000), " ")
-_SPACES |= dict.fromkeys((0x200B, 0x200E, 0x200F, 0x2060, 0xFEFF), "")
+INVISIBLE = "\u200b\u200e\u200f\u2060\ufeff"
+_SPACES |= dict.fromkeys(map(ord, INVISIBLE), "")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*+m")
 #: A pair of curly quotes, either of which an editor may have left straight.
 CURLY_QUOTED = r'[“”„][^“”„"\n]*+[“”"]'

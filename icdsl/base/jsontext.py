@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from icdsl.base import limits
+from icdsl.base.decoding import CURLY_QUOTED, INVISIBLE
 from icdsl.base.diagnostics import Diagnostic, Span, SpecError
 
 _STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
 _TOKEN = re.compile(rf'{_STRING}|[{{}}\[\]:,]|[^\s{{}}\[\]:,"]+')
 _COMMENT_OR_SPACE = re.compile(
-    rf'(?P<string>{_STRING})|(?P<curly>[“”„][^“”„"\n]*+[“”])|//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)|[^\S\n ]|[\u200b\ufeff]'
+    rf"(?P<string>{_STRING})|(?P<curly>{CURLY_QUOTED})|//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)|[^\S\n ]|[{INVISIBLE}]"
 )
 _TRAILING_COMMA = re.compile(rf"(?P<string>{_STRING})|,(?=\s*+[}}\]])")
 _DECODER = json.JSONDecoder()

@@ -23,11 +23,12 @@ CONSTANTS = {
     "Files": """
         CONFIG_BYTES readers.profile.PROFILE_BYTES readers.placements._YAML_BYTES trust.signed.INVENTORY_BYTES
         trust.keys.KEY_BYTES FILE_BYTES JSON_VALUES TABLE_LINES TABLE_CELLS CELL_CHARACTERS TABLE_COLUMNS
-        readers.tensors.MOST_VALUES
+        readers.tensors.MOST_VALUES readers.tensors.INDEX_BYTES
         readers.traffic_matrix.MOST_RANKS readers.inventory.listing.MOST_JOBS REPEATS readers.runs.MOST_RUNS
         readers.serving_runs.MOST_RUNS PRINTED_LINES readers.nccl_tests.MOST_ROWS readers.survey.MOST_PLACES
         readers.survey.MOST_CABLES readers.survey.LONGEST_NAME readers.graphml.MOST_ELEMENTS readers.graphml.DEEPEST
-        trust.envelope.MOST_SIGNATURES trust.identifiers.LONGEST""",
+        readers.network_graph._MOST_NICS readers.nvidia_smi._MOST_ROWS
+        trust.envelope.MOST_SIGNATURES trust.identifiers.LONGEST trust.identifiers.LONGEST_AUTHORITY""",
     "Clusters and models": """
         spec.cluster.MOST_DEVICES readers.inventory.listing.MOST_NODE_DEVICES graphs.sizing.MOST_CABLES
         graphs.custom.MOST_CUSTOM_CABLES spec.network.MOST_PORTS spec.transport._MOST_CLASSES spec.model.MOST_LAYERS

@@ -2,13 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 from icdsl.answer import Answer
 from icdsl.base.units import NUMBER, SHARE, TIME
-from icdsl.report import domains, filling
+from icdsl.report import domains, filling, resilience
 from icdsl.report.charts import Chart, stacked
 from icdsl.report.parts import ABSENT, MOST_ROWS, Section, Table, clipped, counted, factor, figure
 
@@ -38,8 +36,7 @@ def sections(answer: Answer) -> Iterator[Section]:
     if plan.get("refused"):
         yield _refused(plan["refused"], answer.metrics.get("admitted", 0))
     yield from domains.sections(answer)
-    if find_spec("icdsl.report.resilience"):
-        yield from import_module("icdsl.report.resilience").sections(answer)
+    yield from resilience.sections(answer)
     if len(details.get("priorities", ())) > 1:
         yield _priorities(details["priorities"], details.get("bounds", ()))
     if plan.get("placements"):

@@ -9,7 +9,8 @@ from icdsl.base.render import printable
 #: Units across a `stretched` group.
 WIDTH = 720
 _COLOURS = 10
-_NARROW_LETTERS = 34
+#: Letters that fit along an axis on paper, and on a phone.
+_LETTERS, _NARROW_LETTERS = 84, 34
 
 
 def tag(name: str, css: str = "", *children: str, **attributes: object) -> Markup:
@@ -66,7 +67,11 @@ def legend(entries: Iterable[tuple[str, str]]) -> Markup:
 
 def uprights(ticks: Sequence[tuple[str, float]], height: float) -> Iterable[Markup]:
     """The grid and the labels of a level axis. A narrow page has room for only some of the labels."""
-    every = 1 + sum(len(text) + 3 for text, _ in ticks) // _NARROW_LETTERS
+    letters = sum(len(text) + 3 for text, _ in ticks)
+    if letters > _LETTERS and len(ticks) > 2:
+        yield from uprights(ticks[::2], height)
+        return
+    every = 1 + letters // _NARROW_LETTERS
     for index, (text, at) in enumerate(ticks):
         x, spare = percent(at), "spare" if index % every else ""
         yield tag("line", "grid", x1=x, x2=x, y2=height + 4)

@@ -22,8 +22,8 @@ _DASHES = ("", "dashed", "dotted")
 _JOINS = {"line": "L{0:.1f} {1:.1f}", "front": "V{1:.1f}H{0:.1f}", "steps": "H{0:.1f}V{1:.1f}"}
 #: Points of a front that are named, if their names have room; and about how wide and high a letter is.
 _MOST_NAMED, _LETTER, _LINE, _LONGEST_NAME = 8, 6, 15, 56
-#: From the back to the front.
-_DEPTH = ("steps", "faint", "dots", "line", "front", "chosen")
+#: From the front to the back. Of one style, the first series is in front.
+_DEPTH = ("chosen", "front", "line", "dots", "faint", "steps")
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def draw(plot: Plot, title: str) -> Markup:
     series = plot.drawn
     frame = _Frame(*rulers(plot), _LOW_HEIGHT if all(each.style == "steps" for each in series) else _HEIGHT)
     styled = list(zip(series, _classes(series), strict=True))
-    in_depth = sorted(reversed(styled), key=lambda pair: _DEPTH.index(pair[0].style))
+    in_depth = sorted(styled, key=lambda pair: _DEPTH.index(pair[0].style))
     limits = [(text, frame.across.at(value)) for text, value in _limits(plot.x)]
     ticks = [(text, frame.height * (1 - at)) for text, at in frame.up.ticks()]
     canvas = markup.canvas(
@@ -49,7 +49,7 @@ def draw(plot: Plot, title: str) -> Markup:
         *markup.uprights(frame.across.ticks(), frame.height),
         *(tag("line", "grid", x2="100%", y1=y, y2=y) for _, y in ticks),
         *(tag("text", "", text, x=-7, y=y + 4, text_anchor="end") for text, y in ticks),
-        *(tag("g", css, *_series(each, frame)) for each, css in in_depth),
+        *(tag("g", css, *_series(each, frame)) for each, css in reversed(in_depth)),
         *_names(series, frame),
         *markup.upright_limits(limits, frame.height),
         *(part for text, value in _limits(plot.y) for part in _level_limit(text, frame.y(value))),

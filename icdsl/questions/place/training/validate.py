@@ -7,10 +7,11 @@ from typing import Any
 from icdsl.base.diagnostics import Diagnostic, SpecError, raise_errors
 from icdsl.cost.split import Split, from_dict
 from icdsl.questions.cluster import validate_network
+from icdsl.questions.idle import idle_in_training
 from icdsl.questions.trainer import software_of, validate_devices, validate_job
 from icdsl.readers.loads import Loads, loads_of, model_layers
 from icdsl.readers.transformer import Transformer, read_model
-from icdsl.spec import Job, Parallel, Place
+from icdsl.spec import Job, Parallel, Place, Software
 from icdsl.spec.parallel import ORDERS
 
 #: Devices of one expert group, and layers times devices times experts. Each of the latter is a decision.
@@ -29,6 +30,7 @@ def validate(question: Place) -> Iterator[Diagnostic]:
         *validate_network(question.cluster),
         *validate_devices(question, job, question.cluster),
         *validate_job(job),
+        *idle_in_training(job),
     ]
     yield from found
     try:
@@ -37,7 +39,7 @@ def validate(question: Place) -> Iterator[Diagnostic]:
         if job.model and all(each.severity != "error" for each in found):
             model = read_model(job.model)
             layers_of(question, loads, model)
-            split_of(question, loads, model)
+            yield from _passed_over(software_of(job), split_of(question, loads, model)[1])
     except SpecError as error:
         yield from error.diagnostics
 
@@ -62,7 +64,9 @@ def split_of(question: Place, loads: Loads, model: Transformer) -> tuple[Split[i
     }
     raise_errors(_unsupported(pins, named))
     pinned = {name: values[0] for name, values in named.items()}
-    values: dict[str, Any] = _USUAL | _FIXED | pinned
+    offers = {name: _offered(software_of(job), name) for name in ("recompute", "sharding")}
+    forced = {name: offer[0] for name, offer in offers.items() if offer and _USUAL[name] not in offer}
+    values: dict[str, Any] = _USUAL | _FIXED | forced | pinned
     replica = values["tensor"] * values["context"]
     values.setdefault("data", max(1, question.cluster.device_count // (replica * values["pipeline"])))
     sources = loads.values.shape[1]
@@ -105,9 +109,21 @@ def _clashes(question: Place, job: Job, pins: Parallel, split: Split[int], model
             valid = sorted((each for each in range(1, number + 1) if number % each == 0), key=lambda n: abs(n - value))
             remedy = f"try `{name}` = " + " or ".join(map(str, sorted(valid[:2])))
             yield pins.diagnostic(name, "bad-split", f"`{name} = {value}` does not divide {what}", remedy)
-    if software_of(job).expert_overlap:
-        message = "the time of a layer with copies hides no tokens behind compute"
-        yield software_of(job).diagnostic("expert_overlap", "unused-field", message, severity="warning")
+
+
+def _offered(software: Software, name: str) -> tuple[Any, ...]:
+    value = getattr(software.parallel, name, None)
+    return value if isinstance(value, tuple) else () if value is None else (value,)
+
+
+def _passed_over(software: Software, unpinned: dict[str, Any]) -> Iterator[Diagnostic]:
+    if software.expert_overlap:
+        message = "`expert_overlap` changes nothing: the time of a layer with copies hides no tokens behind compute"
+        yield software.diagnostic("expert_overlap", "unused-field", message, severity="warning")
+    for name, value in unpinned.items():
+        if software.parallel and value not in (_offered(software, name) or (value,)):
+            message = f"`place` takes `{name}` = {str(value).lower()}, which the software does not offer"
+            yield software.parallel.diagnostic(name, "unused-field", message, "pin it in the job", "warning")
 
 
 def _misfits(question: Place, split: Split[int], loads: Loads) -> Iterator[Diagnostic]:

@@ -208,6 +208,20 @@ def test_what_a_repair_borrows_adds_to_what_other_jobs_do():
     assert any("lends more `devices`" in each.message for each in icdsl.verify(spec, document).answers["q"].findings)
 
 
+@pytest.mark.parametrize("fields", ["", 'maximize = "devices", require some: value >= 0.25'])
+def test_a_job_is_not_promised_a_speed_that_one_loss_would_take(fields, tmp_path):
+    (tmp_path / "speeds.csv").write_text("job_type,gpus,h100,a100_80gb\nnet,8,2,1\n")
+    jobs, older = {"j": 'tasks w { devices = 8 }, workload = "net"'}, "nodes m { type = std.dgx_a100, count = 1 }"
+    written = text(jobs, f'survive = "node", speeds = "speeds.csv"\n{fields}', nodes=1, cluster=older)
+    (tmp_path / "site.icn").write_text(written)
+    result = icdsl.plan(spec := icdsl.load(tmp_path / "site.icn"))
+    assert (result.accepted, result.answers["q"].status, result.answers["q"].metrics["value"]) == (True, "optimal", 0.5)
+    plan = (document := result.to_dict())["answers"]["q"]["plan"]
+    plan["placements"][0]["node"] = plan["repairs"][0]["lost"] = "n-0"
+    plan["repairs"][0]["moves"][0]["node"] = "m-0"
+    assert any("more slowly" in each.message for each in icdsl.verify(spec, document).answers["q"].findings)
+
+
 def test_with_no_time_there_is_no_plan_rather_than_an_unprotected_one():
     found = icdsl.plan(icdsl.loads(text(whole(4), 'survive = "node"')), cancel=lambda: True).answers["q"]
     assert (found.status, found.plan, found.verified) == ("unknown", {}, False)

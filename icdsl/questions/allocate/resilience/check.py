@@ -64,7 +64,7 @@ def _place(placement: Placement) -> dict[str, Any]:
 
 def _against_losses(problem: Problem, plan: Plan, answer: Answer) -> Answer:
     repairs, level = repairs_in(answer.plan), problem.question.survive or ""
-    proof = Proof(settled(problem, plan.moves), plan.placements, level)
+    proof = Proof(problem, plan)
     findings = [Finding("error", "bad-repair", each) for each in islice(proof.faults(repairs), limits.ERRORS)]
     if bare := proof.uncovered(repairs):
         # A plan that repairs a real failure is wanted even if that has used up the spares.
@@ -87,16 +87,19 @@ def _against_losses(problem: Problem, plan: Plan, answer: Answer) -> Answer:
 
 
 class Proof:
-    """Checks repairs against a sound plan in which no running job moves.
+    """Checks repairs against a sound plan.
 
     A repair is audited with the jobs that it moves and those that they come to share a node with. No other job can
     break a rule that it kept before, but for the sums over a domain or over all nodes, which are checked apart.
     """
 
-    def __init__(self, problem: Problem, placements: Sequence[Placement], level: str) -> None:
-        self._problem, self._placements = problem, placements
-        self.losses = Losses(problem, placements, level)
+    def __init__(self, whole: Problem, plan: Plan) -> None:
+        problem, question = settled(whole, plan.moves), whole.question
+        self._problem, self._placements = problem, plan.placements
+        self.losses = Losses(problem, plan.placements, question.survive or "")
         self._numbers = {job.name: at for at, job in enumerate(problem.jobs)}
+        floors = {each.metric for each in question.requirements if each.relation == ">="}
+        self._valued = "value" in (question.maximize, *floors)
         self._lends = any(each.lend for each in problem.domains.values())
         self._limits = [each for each in problem.question.requirements if each.metric in ("cost", "domain_load")]
 
@@ -145,7 +148,7 @@ class Proof:
         yield from (each.message for each in audit.faults)
         pairs = [(old, new) for old, new in zip(before, after, strict=True) if old is not new]
         abroad = any(old.domain != new.domain or (not old.domain and old.cluster != new.cluster) for old, new in pairs)
-        timed = problem.question.maximize == "value" and any(each is not None for each in part.speeds)
+        timed = self._valued and any(each is not None for each in part.speeds)
         if timed or (abroad and self._lends):
             earlier = Audit(part, Plan(tuple(before)))
             for job, value in earlier.values.items() if timed else ():

@@ -9,7 +9,7 @@ from icdsl.base.budget import Budget
 from icdsl.questions.allocate.formulation import Direct
 from icdsl.questions.allocate.hardware import WHOLE
 from icdsl.questions.allocate.packing import Packing
-from icdsl.questions.allocate.resilience.seating import Spots, copies_of
+from icdsl.questions.allocate.resilience.seating import Spots, copies_of, merit
 from icdsl.questions.allocate.room import Room, Spot
 from icdsl.questions.allocate.shapes import Mode
 
@@ -137,7 +137,7 @@ class Protected(Direct):
         queued = {item for mode in modes for item, _ in shapes.gangs[mode.gang].parts}
         kinds: dict[int, dict[int, float]] = defaultdict(dict)
         for variable, (kind, mode) in self.admission.admitted.items():
-            kinds[kind][variable] = mode.worth
+            kinds[kind][variable] = merit(mode)
         for loss, nodes in enumerate(losses):
             first = len(model.columns)
             barred = {

@@ -11,7 +11,7 @@ from icdsl.questions.allocate.hardware import ANYWHERE, Flags, Floats
 from icdsl.questions.allocate.packing import Packing, compare
 from icdsl.questions.allocate.resilience.filling import SWEEP, Filling, Force, Way
 from icdsl.questions.allocate.resilience.prospects import Prospects
-from icdsl.questions.allocate.resilience.seating import Seat, Seating, Spots, copies_of
+from icdsl.questions.allocate.resilience.seating import Seat, Seating, Spots, copies_of, merit
 from icdsl.questions.allocate.shapes import Mode, Shapes
 
 #: Jobs in a chain of which each puts the next out, and zones that are tried for a job.
@@ -140,9 +140,9 @@ class Mender:
 
     def modes(self, job: int) -> list[Mode]:
         """Those that a job may have, less those that only meet a preference."""
-        least = self.seating.seats[job].mode.worth if self._keep_worth else 0
+        least = merit(self.seating.seats[job].mode) if self._keep_worth else 0
         modes = self.shapes.kinds[self.shapes.kind_of[job]].modes
-        usable = (mode for mode in modes if mode.worth >= least and not mode.optional)
+        usable = (mode for mode in modes if merit(mode) >= least and not mode.optional)
         return sorted(usable, key=lambda mode: (-mode.worth, -self._liking(job, mode)))
 
     def _pay(self) -> None:

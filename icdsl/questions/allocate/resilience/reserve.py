@@ -11,7 +11,7 @@ from icdsl.questions.allocate.purse import Purse
 from icdsl.questions.allocate.resilience.cover import Cover
 from icdsl.questions.allocate.resilience.mending import Mender
 from icdsl.questions.allocate.resilience.records import Repair, Unit
-from icdsl.questions.allocate.resilience.seating import Seating, barred, under, without_modes
+from icdsl.questions.allocate.resilience.seating import Seating, barred, merit, under, without_modes
 from icdsl.questions.allocate.room import vacated
 from icdsl.questions.allocate.shapes import Mode, Shapes
 from icdsl.spec.job import LEVELS
@@ -35,9 +35,9 @@ class Frailties:
         for number in dict.fromkeys(self.shapes.kind_of[job] for job in jobs):
             modes = self.shapes.kinds[number].modes
             best = max(
-                (mode.worth for mode in modes if room.gang_capacity(self.shapes.gangs[mode.gang]).any()), default=-1
+                (merit(mode) for mode in modes if room.gang_capacity(self.shapes.gangs[mode.gang]).any()), default=-1
             )
-            types, before = {mode.type for mode in modes if mode.worth <= best}, self.modes.get(number, modes)
+            types, before = {mode.type for mode in modes if merit(mode) <= best}, self.modes.get(number, modes)
             if (left := tuple(mode for mode in before if mode.type in types)) != before:
                 self.modes[number], self.units[number], learned = left, unit, True
         return learned

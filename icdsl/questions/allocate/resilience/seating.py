@@ -113,6 +113,11 @@ def single_items(shapes: Shapes, job: int, mode: Mode) -> list[Item]:
     ]
 
 
+def merit(mode: Mode) -> float:
+    """Of two modes of one job, that with less gives less to some goal: its worth, or a `require` on `value`."""
+    return sum(amount for _, amount in mode.gains)
+
+
 def mode_of(shapes: Shapes, job: int, spots: Sequence[Spot]) -> Mode | None:
     """The best mode whose type of device and whose level these spots keep."""
     hardware = shapes.hardware

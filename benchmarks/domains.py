@@ -1,9 +1,10 @@
 """`allocate` on twenty signed domains of 500 nodes with 5,000 jobs, beside each domain planning alone.
 
-    python benchmarks/domains.py [CASE ...]
+    python benchmarks/domains.py [--patient] [CASE ...]
 
 With no CASE it runs "federation"; "all" runs every one. The sites and queues are made up, from a fixed seed. Each run
 is a process of its own, which reads a spec, verifies the twenty inventories, plans, checks and writes JSON.
+`--patient` lifts the time limit of 60 s, so that a busy machine gives the plan that a quiet one would.
 
 The targets: 60 s, 2 GB and a gap of 2%, with at most a tenth of the time spent on verification.
 """
@@ -35,8 +36,8 @@ NODE_TYPES = {
     "tpu": ("tpu", 4, 208, 448, 0.6),
 }
 WORKLOADS, TEAMS = 12, 40
-#: Seconds that a domain has to plan alone, and the gap at which it stops.
-ALONE_LIMIT, ALONE_GAP = 3, 0.01
+#: The gap at which a domain that plans alone stops, and the seconds that it has.
+ALONE_GAP, ALONE_LIMIT = 0.02, 3
 
 
 @dataclass(frozen=True)
@@ -153,7 +154,7 @@ def write(case: Case, folder: Path) -> None:
     (folder / "all.icn").write_text("\n".join([*lines, f"allocate q {{ {', '.join(fields)} }}\n"]))
 
 
-def together(folder: Path) -> dict[str, float]:
+def together(folder: Path, patience: int) -> dict[str, float]:
     """Verification is timed first, while nothing is remembered, and its time is a part of the whole."""
     began, used = time.perf_counter(), time.process_time()
     from icdsl.trust.signed import trust
@@ -162,7 +163,7 @@ def together(folder: Path) -> dict[str, float]:
         files: dict[str, Any] = {"inventory": folder / f"d{at}.json", "keys": (folder / f"d{at}.pub",)}
         trust(Domain(name=f"d{at}.example", **files), datetime.now(UTC))
     verifying = time.process_time() - used
-    result = icdsl.plan(icdsl.load(folder / "all.icn"))
+    result = icdsl.plan(icdsl.load(folder / "all.icn"), time_limit=60 * patience)
     (folder / "plan.json").write_text(json.dumps(result.to_dict()))
     answer = result.answers["q"]
     assert answer.verified and answer.objective and answer.baseline
@@ -178,7 +179,7 @@ def together(folder: Path) -> dict[str, float]:
     }
 
 
-def alone(folder: Path) -> float:
+def alone(folder: Path, patience: int) -> float:
     """Each domain plans its own jobs on its own nodes. The plans are then joined, and valued as the pooled one is."""
     from icdsl.questions.allocate.validate import jobs_of
 
@@ -188,7 +189,7 @@ def alone(folder: Path) -> float:
     jobs, plan = jobs_of(question)[0], {"placements": list[Any](), "refused": list[Any]()}
     for domain in question.on:
         own = replace(question, on=(domain,), jobs=tuple(each for each in jobs if each.home == domain.name))
-        answer = icdsl.plan(Spec({"q": own}), time_limit=ALONE_LIMIT, gap=ALONE_GAP).answers["q"]
+        answer = icdsl.plan(Spec({"q": own}), time_limit=ALONE_LIMIT * patience, gap=ALONE_GAP).answers["q"]
         placements = answer.plan["placements"]
         plan["placements"] += [each | {"cluster": f"{domain.name}.hall"} for each in placements]
         plan["refused"] += answer.plan["refused"]
@@ -199,8 +200,10 @@ def alone(folder: Path) -> float:
 
 def main(arguments: list[str]) -> None:
     if arguments[:1] == ["--one"]:
-        print(json.dumps(together(Path(arguments[1]))))
+        print(json.dumps(together(Path(arguments[1]), int(arguments[2]))))
         return
+    patience = 10 if "--patient" in arguments else 1
+    arguments = [each for each in arguments if each != "--patient"]
     if not set(arguments) <= {"all", *CASES}:
         sys.exit(__doc__)
     columns = ("Bound", "Each alone", "First fit", "icdsl", "Admitted", "Spanning", "Seconds", "CPU seconds")
@@ -208,8 +211,10 @@ def main(arguments: list[str]) -> None:
     for name in CASES if "all" in arguments else arguments or ["federation"]:
         with TemporaryDirectory() as scratch:
             write(CASES[name], Path(scratch))
-            done = subprocess.run([sys.executable, __file__, "--one", scratch], stdout=subprocess.PIPE, check=True)
-            found = json.loads(done.stdout) | {"alone": alone(Path(scratch))}
+            done = subprocess.run(
+                [sys.executable, __file__, "--one", scratch, str(patience)], stdout=subprocess.PIPE, check=True
+            )
+            found = json.loads(done.stdout) | {"alone": alone(Path(scratch), patience)}
         cells = [name, f"{found['bound']:,.0f}"]
         cells += [f"{1 - found[each] / found['bound']:.2%}" for each in ("alone", "first", "value")]
         cells += [f"{found[each]:,.0f}" for each in ("admitted", "spanning", "seconds", "cpu")]

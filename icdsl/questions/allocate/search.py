@@ -59,8 +59,9 @@ class Search:
     def run(self) -> None:
         budget = self._budget
         budget.report("placing greedily")
+        federation = self.shapes.borders.active and self.shapes.hardware.count >= _LARGE
         for policy in dict.fromkeys((self._prefer, self._policy)):
-            for kinds in (self._kinds, ordered(self.shapes, "large")):
+            for kinds in [self._kinds] if federation else [self._kinds, ordered(self.shapes, "large")]:
                 if not budget.stopped:
                     self._offer(fill(self._empty.copy(), kinds, policy), "best fit")
         if (

@@ -1,7 +1,7 @@
 """Plans before the simulator. One that it faults is planned again with what the run showed."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from icdsl.questions.serve.candidates import Kind
@@ -15,8 +15,8 @@ from icdsl.questions.serve.search import TIE, Found, Search
 from icdsl.questions.standing import OVERRULE
 from icdsl.spec import Serve
 
-#: Plans that are simulated for each value of `disaggregate`.
-MOST_TRIALS = 8
+#: Plans that are simulated for each value of `disaggregate`, and corrected searches that look for them.
+MOST_TRIALS, _MOST_SEARCHES = 8, 32
 #: A transfer is allowed this much more than it took, so that the next plan's, which differs a little, fits too.
 _MARGIN = 1.02
 #: A limit that is missed by less than this share is met: prices pass through two units.
@@ -36,10 +36,13 @@ class Trial:
     excess: float
 
 
-def tried(search: Search, mix: Mix, limits: Limits, exact: bool) -> Trial:
+def tried(search: Search, mix: Mix, limits: Limits, exact: bool, earlier: Sequence[Trial] = ()) -> Trial:
+    """A plan that is among the `earlier` is not simulated again."""
     mix = search.matched(mix, limits)
     plan = place(search.problem, mix)
-    measured = measure(search.problem, plan, exact)
+    measured = next((each.measured for each in earlier if each.plan == plan), None) or measure(
+        search.problem, plan, exact
+    )
     figures = {name: value * Serve.METRICS[name].unit for name, value in measured.metrics.items()}
     misses = [
         max(limits.least(name) - value, value - limits.most(name)) / (abs(value) or 1)
@@ -53,17 +56,17 @@ def tried(search: Search, mix: Mix, limits: Limits, exact: bool) -> Trial:
 def trials(search: Search, first: Found, limits: Limits, exact: bool) -> list[Trial]:
     """The cost model's best, and if the simulator faults that, its corrections."""
     done: list[Trial] = []
-    pending = [(search, Lesson(), first)]
+    pending, asked = [(search, Lesson(), first)], set[object]()
     while pending and len(done) < MOST_TRIALS and not (done and search.budget.stopped):
         own, lesson, found = pending.pop(min(range(len(pending)), key=lambda at: pending[at][2].value))
         if not found.mix or any(not each.excess and each.simulated <= found.value for each in done):
             break
-        trial = tried(own, own.polished(found.mix, limits), limits, exact)
-        if any(each.plan == trial.plan for each in done):
-            continue
-        done.append(trial)
+        trial = tried(own, own.polished(found.mix, limits), limits, exact, done)
+        done += [trial] * all(each.plan != trial.plan for each in done)
         for taught, learnt in _corrections(own, lesson, trial, limits):
-            pending.append((taught, learnt, taught.best(limits, found.mix.menu.apart, learnt)))
+            if (key := (frozenset(taught.tables.placed.items()), learnt)) not in asked and len(asked) < _MOST_SEARCHES:
+                asked.add(key)
+                pending.append((taught, learnt, taught.best(limits, found.mix.menu.apart, learnt)))
     return done
 
 

@@ -25,6 +25,10 @@ _TRANSFERS = (
     "any prefill replica may send to any decode replica; all begin at one moment, and each cache leaves after its "
     "prefill has ended"
 )
+_COLLECTIVES = (
+    "a replica's own traffic on the fabric is priced by its busiest link under an even spread, and not simulated: "
+    "ECMP's collisions and the switches' queues count only for the cache's transfers"
+)
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,8 @@ class Measured:
             details={**answer.details, **details},
         )
         network = self.problem.network
+        if any(np.ptp(network.topology.device_domain[group.devices], axis=1).any() for group in self.groups):
+            answer = replace(answer, assumptions=(*answer.assumptions, _COLLECTIVES))
         if not self.transfers:
             return with_costs(replace(answer, assumptions=(*answer.assumptions, *network.assumptions)), network)
         moved = {

@@ -134,6 +134,7 @@ def test_traffic_between_domains_is_timed_and_priced():
     assert answer.metrics["span_slowdown"] == pytest.approx(2.1) and "job-spans" in codes(answer)
     assert answer.metrics["transfer_cost"] == pytest.approx(2 * 0.02 / 2.1)
     assert plan(SENDER % "a").metrics["span_slowdown"] == 1
+    assert "span_slowdown" not in plan(SENDER.replace(", compute = 1 s", "") % "a", east=LINK).metrics
     titles = [section.title for section in domains.sections(answer)]
     assert titles == ["Domains", "Jobs that span domains", "Links between domains"]
 

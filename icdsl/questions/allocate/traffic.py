@@ -87,6 +87,9 @@ def _across(problem: Problem, jobs: list[tuple[Job, list[Placement]]], answer: A
         "span_slowdown": slowed[0]["slowdown"] if slowed else 1.0,
         "transfer_cost": math.fsum(row["cost"] for row in found_rows["links"]),
     }
+    if any(each.step and not each.local for each in crossings):
+        # A step that is nothing but its time on the links is slowed without end.
+        answer = _unmeasured(answer, ("span_slowdown",))
     findings = [
         Finding(
             "warning",
@@ -107,9 +110,9 @@ def _across(problem: Problem, jobs: list[tuple[Job, list[Placement]]], answer: A
     )
 
 
-def _unmeasured(answer: Answer) -> Answer:
+def _unmeasured(answer: Answer, names: tuple[str, ...] = ("span_slowdown", "transfer_cost")) -> Answer:
     """So that no `require` passes on a figure that leaves a job out."""
-    kept = {name: figure for name, figure in answer.metrics.items() if name not in ("span_slowdown", "transfer_cost")}
+    kept = {name: figure for name, figure in answer.metrics.items() if name not in names}
     return replace(answer, metrics=kept)
 
 

@@ -12,6 +12,7 @@ from icdsl.questions.allocate.sites import sites_of
 from icdsl.questions.allocate.speed import validate_speeds
 from icdsl.questions.allocate.validate_domains import validate_domains
 from icdsl.questions.cluster import validate_network
+from icdsl.questions.idle import idle_in_allocation
 from icdsl.readers.inventory import read_jobs
 from icdsl.spec import Allocate, Job
 from icdsl.spec.hosts import Host
@@ -56,6 +57,8 @@ def validate(question: Allocate) -> Iterator[Diagnostic]:
     yield from islice(_levels(jobs, sites), limits.ERRORS)
     yield from _prices(question, hosts)
     yield from _teams(question, jobs, hosts)
+    if isinstance(question.jobs, tuple):
+        yield from islice((each for job in jobs if job.origin for each in idle_in_allocation(job)), limits.ERRORS)
     yield from validate_speeds(question, jobs)
     if question.moves and not any(tenant.movable for host in hosts for tenant in host.running):
         message, remedy = "no running job is known that could move", "give the cluster its `running` jobs"

@@ -67,6 +67,9 @@ def run(words: Sequence[str]) -> int:
         return _dispatch(words)
     except SpecError as error:
         status, diagnostics = console.BAD_INPUT, error.diagnostics
+    except MemoryError:
+        message, remedy = "there is not enough memory for this spec", "use a smaller cluster, or a machine with more"
+        status, diagnostics = console.BAD_INPUT, (Diagnostic("too-large", message, help=remedy),)
     except Exception as error:
         # Python's own status for this is 1, which would read as an answer.
         console.say(traceback.format_exc())

@@ -187,6 +187,15 @@ def test_completion_in_bash(icdsl):
     assert all("mixtral_8x7b" in icdsl(f"completion {shell}").out for shell in ("zsh", "fish"))
 
 
+def test_running_out_of_memory_is_no_internal_error(icdsl, monkeypatch):
+    def exhausted():
+        raise MemoryError
+
+    monkeypatch.setattr(topics, "overview", exhausted)
+    done = icdsl("show")
+    assert done.status == 2 and "not enough memory" in done.err and "Traceback" not in done.err
+
+
 def test_help_imports_no_numeric_library():
     done = subprocess.run([sys.executable, "-X", "importtime", "-m", "icdsl", "--help"], capture_output=True, text=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}

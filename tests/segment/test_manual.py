@@ -23,6 +23,6 @@ def test_a_shipped_spec_asks_a_question(path):
 
 
 def test_the_table_of_runs_is_read(tmp_path):
-    (table,) = re.findall(r"```csv\n(.*?)```", (ROOT / "docs/accuracy.md").read_text("utf-8"), re.DOTALL)
+    (table,) = re.findall(r"```csv\n(.*?)```", (ROOT / "docs/calibrate.md").read_text("utf-8"), re.DOTALL)[:1]
     (tmp_path / "runs.csv").write_text(table)
     assert [run.step_time for run in read_runs(tmp_path / "runs.csv")] == [6.9]

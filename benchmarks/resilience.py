@@ -65,7 +65,6 @@ def federation() -> Allocate:
 CASES: dict[str, tuple[Callable[[], Allocate], tuple[str, ...]]] = {
     "96-node": (lambda: hall(96, TYPES, "node"), ("n0-5", "leaf-2")),
     "4096-node": (lambda: hall(4096, TYPES[:1], "node"), ("n0-5", "leaf-2")),
-    "3072-mixed-node": (lambda: hall(3072, TYPES, "node"), ("n0-5",)),
     "3072-mixed-leaf": (lambda: hall(3072, TYPES, "leaf"), ("leaf-2",)),
     "8x256-lending": (federation, ("d3",)),
 }

@@ -149,6 +149,9 @@ class Fabric(Block):
             if self.routing != "ecmp" and getattr(self, field) is not None:
                 message = f"`{field}` changes nothing under adaptive routing"
                 yield self.diagnostic(field, "unused-field", message, 'write `routing = "ecmp"`', "warning")
+        if self.cross_rails and self.shape in ("bcube", "ecube", "torus"):
+            message = f'`cross_rails` changes nothing in a "{self.shape}", where a device uses all its node\'s NICs'
+            yield self.diagnostic("cross_rails", "unused-field", message, "leave it out", "warning")
         if self.radix and self.leaf and self.leaf.ports and self.radix > self.leaf.ports:
             message = f"`radix` is {self.radix}, but the leaf switch has {self.leaf.ports} ports"
             yield self.diagnostic("radix", "cannot-wire", message, "leave `radix` out")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from icdsl.base.diagnostics import Diagnostic, suggest
 from icdsl.base.units import BANDWIDTH, BYTES, SHARE, TIME, show
+from icdsl.spec.authorship import is_own
 from icdsl.spec.library import Library
 from icdsl.spec.lossless import HIGHEST_PRIORITY, Dcbx, Ecn
 from icdsl.spec.schema import Block, setting
@@ -121,9 +122,18 @@ class Transport(Block):
         if self.cores_per_nic and not self.core_bandwidth:
             message = "`cores_per_nic` changes nothing while the NIC does the work"
             yield self.diagnostic("cores_per_nic", "unused-field", message, "give a `core_bandwidth`", "warning")
+        ethernet = next((field for _, field in self.ethernet_settings()), None)
+        if self.link_layer == "ideal" and ethernet and is_own(self, "link_layer"):
+            message = f"`link_layer` changes nothing, since the transport's `{ethernet}` makes it Ethernet"
+            remedy = "extend `std.ideal`, with no PFC, ECN or DCBX setting"
+            yield self.diagnostic("link_layer", "unused-field", message, remedy, "warning")
+        never_drops = self.link_layer == "infiniband" or (self.link_layer == "ideal" and not ethernet)
+        if never_drops and is_own(self, "retransmission"):
+            message = f'`retransmission` changes nothing on the link layer "{self.link_layer}", which drops no packet'
+            yield self.diagnostic("retransmission", "unused-field", message, "leave it out", "warning")
         for block, field in self.ethernet_settings():
             lossy = isinstance(block, TrafficClass) and (self.pfc if block.pfc is None else block.pfc) is False
-            if self.link_layer == "infiniband" and getattr(block, field) is not False:
+            if self.link_layer == "infiniband" and (block is not self or getattr(block, field) is not False):
                 message = f"`{field}` changes nothing on InfiniBand, which is lossless by credits"
                 yield block.diagnostic(field, "unused-field", message, "extend `std.roce` instead", "warning")
             elif lossy and field != "pfc" and not self.dcbx:

@@ -7,8 +7,8 @@ A file there is a spec whose question is `q`, and then sections:
     lab.nodes[s].count = 4                -> plan
 
 `given` lists the edits, if any, that make a section's base. Each line below it is one more edit: a path from a
-declaration, with labels in brackets, and a value. It is a case for each field on that path. After the arrow is what must
-differ from the base:
+declaration, with labels in brackets, and a value. It is a case for each field on that path. After the arrow is what
+must differ from the base:
 
     +METRIC, -METRIC    that metric, or `objective` or `baseline`, rises or falls
     METRIC              that metric appears

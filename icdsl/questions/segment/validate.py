@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from icdsl.base.diagnostics import Diagnostic, Severity, SpecError
 from icdsl.questions.cluster import no_devices, validate_network
+from icdsl.questions.idle import idle_in_training
 from icdsl.questions.segment.space import DEGREES, Space, listed
 from icdsl.questions.trainer import software_of, validate_device, validate_job
 from icdsl.readers.transformer import read_model
@@ -19,6 +20,7 @@ def validate(question: Segment, devices: int | None = None) -> Iterator[Diagnost
     yield from _combinations(question)
     yield from _devices(question)
     yield from unmeasurable(question)
+    yield from idle_in_training(job)
     if absent := list(validate_job(job)):
         yield from absent
         return

@@ -66,6 +66,7 @@ CASES = {
     "guarded": Case(spread=0.3, priorities=3, rivals=True),
     "ragged": Case(ragged=True, measured=0),
     "open": Case(lend=None, resident=0),
+    "ranked": Case(lend=None, resident=0, priorities=3),
     "uniform": Case(mixed=False, busy=0, lend=None, resident=0, measured=0, scale=2),
     "leafy": Case(mixed=False, busy=0.2, lend=None, resident=0, measured=0, leaf=10, gangs=(2, 3, 4, 6, 7, 8)),
 }

@@ -33,6 +33,7 @@ _FEW_GOALS = 8
 _LARGE, _MOST_ZONES = 1000, 256
 #: On those problems, a step of the local search takes so many times as long as its work says.
 _DEARER = 3
+_ROUNDED = "rounding the linear program"
 #: Worths are taken for whole multiples of a unit if that is at least this.
 _FINEST = 1e-6
 
@@ -53,7 +54,7 @@ class Search:
         #: The figure of each goal that has been left behind, and how many of those the relaxation has been told.
         self._levels: list[float] = []
         self._told = 0
-        #: If the work ran out: the first goal that it did not reach, and a bound on all the worth from there on.
+        #: A goal, such as the first that the work did not reach, and a bound on all the worth from there on.
         self.rest: tuple[int, float] | None = None
 
     def run(self) -> None:
@@ -77,6 +78,11 @@ class Search:
             self._tell(skipped)
             later = [goal for goal in self.shapes.worth_goals if goal >= skipped]
             self.rest = skipped, self._relaxation.bound(later, budget)
+        elif not budget.stopped and sum(map(self._is_wide, self.shapes.worth_goals)) > 1 and self._follows:
+            # Each priority's bound counts the room that the one before it left unused, and one bound on all does not.
+            self._tell(len(self.bounds) - 1)
+            with budget.share(0.7) as part:
+                self.rest = 0, self._relaxation.bound(self.shapes.worth_goals, part)
         if not budget.stopped:
             self._break_ties()
         # A goal that has since given way to an earlier one no longer bounds those after it.
@@ -154,7 +160,7 @@ class Search:
     def _bound(self, goal: int, budget: Purse) -> None:
         budget.report("bounding")
         self._tell(goal)
-        with budget.share(0.4) as part:
+        with budget.share(0.9 if self._follows else 0.4) as part:
             self._tighten(goal, self._relaxation.bound([goal], part))
 
     def _bound_whole(self, goal: int, budget: Purse) -> None:
@@ -166,9 +172,13 @@ class Search:
                 self._tighten(goal, self._relaxation.whole_bound(goal, part, self._solver))
 
     def _follow(self, goal: int, budget: Purse) -> None:
-        """Around the higher priorities as they are. Under a `require ... >=`, which any may serve, nothing is kept."""
-        if self._follows and self._is_wide(goal) and (goal or self.shapes.floors):
-            with budget.share(0.8) as part:
+        """Around the higher priorities as they are, if placing all anew lost some of their worth.
+
+        Under a `require ... >=`, which any priority may serve, nothing is kept.
+        """
+        lost = goal and not self.method.startswith(_ROUNDED)
+        if self._follows and self._is_wide(goal) and (lost or self.shapes.floors):
+            with budget.share(0.6) as part:
                 self._dive(0 if self.shapes.floors else goal, goal, part)
 
     def _dive(self, kept: int, goal: int, budget: Purse) -> None:
@@ -180,7 +190,7 @@ class Search:
         kinds = [at for at in range(shapes.queued) if shapes.kinds[at].goal >= kept]
         first = None if kept or shapes.movers else self._relaxation.advice(goals, budget)
         dive(base, goals, kinds, self._policy, budget, first)
-        self._offer(self._complete(base, {}, budget), "rounding the linear program")
+        self._offer(self._complete(base, {}, budget), _ROUNDED)
 
     @cached_property
     def _follows(self) -> bool:
@@ -241,7 +251,8 @@ class Search:
             return
         budget.report("repairing")
         packing = self.best.copy() if self.shapes.floors else above(self.best, goal + 1)
-        with budget.share(0.5 if self._size <= SMALL else 1, price=_DEARER if self._follows else 1) as part:
+        share, price = (0.3, _DEARER) if self._follows else (0.5 if self._size <= SMALL else 1, 1)
+        with budget.share(share, price=price) as part:
             Repair(packing, self._room, part).improve(goal, self._target(goal), patience or self._patience)
         self._offer(self._complete(packing, {}, budget), f"{self.method.removesuffix(' and repair')} and repair")
 

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from icdsl import answer_schema
-from icdsl import lang
+from icdsl import answer_schema, lang
 from icdsl.base.units import NUMBER, noun, show
 from icdsl.spec.document import KINDS
 from icdsl.spec.schema import Block, Field, Question, fields_of, leaves
@@ -39,7 +38,7 @@ def section(cls: type[Block], seen: set[type[Block]]) -> Iterator[str]:
     fields = fields_of(cls).values()
     rows = [(heading(field), takes(field), default(field), field.rule.help) for field in fields]
     yield from table(("Field", "Takes", "Default", "Meaning"), rows)
-    if issubclass(cls, Question):
+    if issubclass(cls, Question) and cls.METRICS:
         metrics = [(f"`{name}`", noun(metric.dimension), metric.help) for name, metric in cls.METRICS.items()]
         yield from table(("Metric", "Is", "Meaning"), metrics)
     for inner in (inner for field in fields for inner in blocks(field)):

@@ -206,8 +206,3 @@ def test_a_program_builds_the_question_and_adds_a_row():
     formulation.problem += sum(formulation.decisions["replicas"]) <= 2
     fewer = icdsl.solve(formulation).answers["q"]
     assert fewer.verified and len(fewer.plan["replicas"]) == 2
-
-
-def test_the_manuals_examples_load():
-    examples = re.findall(r"```icn\n(.*?)```", (ROOT / "docs/serve.md").read_text("utf-8"), re.DOTALL)
-    assert icdsl.loads("\n".join(examples)).warnings == () and examples

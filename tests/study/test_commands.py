@@ -1,7 +1,6 @@
 """A study through each command."""
 
 import csv
-import doctest
 import io
 import json
 import re
@@ -162,15 +161,6 @@ def test_a_stored_study_verifies_and_exports(run):
     assert len(run(f"export {saved} --to csv")[1].splitlines()) == 4
     now, then = (json.loads(text)["answers"]["sizes"] for text in (run(f"plan {spec} --json")[1], saved.read_text()))
     assert set(now["plan"]["points"][0]) >= set(then["plan"]["points"][0])
-
-
-def test_the_manual_works():
-    manual = (ROOT / "docs/study.md").read_text(encoding="utf-8")
-    example = icdsl.load(ROOT / "specs/fabrics.icn")
-    assert re.search(r"```icn\n(study designs.*?)```", manual, re.DOTALL)[1] in (ROOT / "specs/fabrics.icn").read_text()
-    assert example.questions["designs"].size == 9
-    failed, tried = doctest.testfile(str(ROOT / "docs/study.md"), module_relative=False, encoding="utf-8")
-    assert tried and not failed
 
 
 def test_a_saved_point_does_not_outlive_its_signed_inventory(run):

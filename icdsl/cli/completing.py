@@ -68,7 +68,7 @@ def _words_or_files(function: str, words: list[str]) -> dict[str, Any]:
 
 def _words(command: str, argument: str) -> list[str]:
     match command, argument:
-        case "init", "question":
+        case "init", "question" | "words":
             return list(QUESTIONS)
         case "init", "model":
             return [name.removeprefix("std.") for name in catalogue_of("model")]

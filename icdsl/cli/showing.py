@@ -11,7 +11,7 @@ from icdsl.base.diagnostics import Diagnostic, SpecError, raise_errors
 from icdsl.cli import console
 from icdsl.cli.specs import settings_of
 from icdsl.editor import topics
-from icdsl.editor.explaining import provenance
+from icdsl.editor.explaining import catalogue_of, provenance
 from icdsl.editor.meanings import evaluated, written
 from icdsl.editor.style import formatted
 from icdsl.editor.templates import examples
@@ -25,7 +25,7 @@ from icdsl.spec.schema import Block
 def arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("name", nargs="?", metavar="NAME", help="such as std.h100, fabric, fabric.shape, mfu, missing-unit; or a SPEC")
-    add("inner", nargs="?", metavar="DECLARATION", help="after a SPEC: one of its names; by default all of them")
+    add("inner", nargs="?", metavar="DECLARATION", help="after a SPEC or a kind: one of its names")
     add("--set", dest="settings", action="append", default=[], metavar="NAME=VALUE", help="as for `icdsl plan`")
     parser.epilog = "The names catalogue, examples, kinds and errors give lists, and schema the answer's JSON Schema."
 
@@ -33,6 +33,8 @@ def arguments(parser: ArgumentParser) -> None:
 def show(name: str | None, inner: str | None, settings: list[str]) -> None:
     if name and inner and inner.endswith(".icn"):
         name, inner = inner, name
+    if name in KINDS and inner and not os.path.lexists(name):
+        name, inner = inner if f"std.{inner.removeprefix('std.')}" in catalogue_of(name) else f"{name}.{inner}", None
     if name and (inner or _is_spec(name)):
         spec = lang.load(Path(name), settings=settings_of(settings))
         console.show(spec.warnings)

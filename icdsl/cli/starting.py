@@ -21,16 +21,17 @@ from icdsl.spec import Model
 
 def arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("question", nargs="?", metavar="QUESTION", help=f"{', '.join(QUESTIONS)}; by default segment")
-    add("--model", metavar="MODEL", help="a model of the catalogue, or a Hugging Face config.json or its folder")
+    add("words", nargs="*", metavar="WORD", help="a QUESTION, a MODEL or a FILE.icn, each with no need of its flag")
+    add("--question", metavar="QUESTION", help=f"{', '.join(QUESTIONS)}; by default segment")
+    add("--model", "--config", help="a model of the catalogue, or a Hugging Face config.json or its folder")
     add("--example", metavar="NAME", help="copy a shipped example with its data files; `icdsl show` lists them")
-    add("--out", type=Path, metavar="FILE", help="the new spec, or a folder for it; by default QUESTION.icn")
+    add("--out", "-o", type=Path, metavar="FILE", help="the new spec, or a folder for it; by default QUESTION.icn")
 
 
-def init(question: str | None, model: str | None, example: str | None, out: Path | None) -> None:
+def init(words: list[str], question: str | None, model: str | None, example: str | None, out: Path | None) -> None:
     """Writes all of its files, or none if any of them exists."""
-    if question and question.endswith(".icn") and out is None:
-        out, question = Path(question), None
+    given = _with_words({"question": question, "model": model, "out": out and str(out)}, words)
+    question, model, out = given["question"], given["model"], Path(given["out"]) if given["out"] else None
     if example is None:
         question = _one_of("question", question or "segment", QUESTIONS)
         target = _target(out, question)
@@ -45,6 +46,30 @@ def init(question: str | None, model: str | None, example: str | None, out: Path
     _create(files, target)
     spec = shlex.quote(str(next(iter(files))))
     console.say(printable(f"wrote {', '.join(map(str, files))}; next, run `icdsl plan {spec}`"))
+
+
+def _with_words(flags: dict[str, str | None], words: list[str]) -> dict[str, str | None]:
+    """Each word stands for the flag that could take it."""
+    for word in words:
+        flag = _flag_of(word, flags)
+        if flags[flag] is not None:
+            message = f"`{flags[flag]}` and `{word}` would both be the `--{flag}`"
+            raise SpecError(Diagnostic("bad-usage", message, help="leave one out"))
+        flags = flags | {flag: word}
+    return flags
+
+
+def _flag_of(word: str, flags: Mapping[str, str | None]) -> str:
+    if word.endswith(".icn"):
+        return "out"
+    if word in QUESTIONS:
+        return "question"
+    is_model = word.removeprefix("std.") in lang.catalogue_names() or _is_path(word)
+    return "model" if is_model or flags["question"] else "question"
+
+
+def _is_path(word: str) -> bool:
+    return os.path.lexists(word) or word.endswith(".json") or len(Path(word).parts) > 1
 
 
 def _one_of(noun: str, name: str, known: Collection[str]) -> str:
@@ -64,8 +89,7 @@ def _target(out: Path | None, stem: str) -> Path:
 
 def _model(name: str) -> Model:
     path = Path(name)
-    is_path = os.path.lexists(path) or path.suffix == ".json" or len(path.parts) > 1
-    if name.removeprefix("std.") in lang.catalogue_names() or not is_path:
+    if name.removeprefix("std.") in lang.catalogue_names() or not _is_path(name):
         model = named(Model, name, None)
         assert model
         return model

@@ -16,6 +16,7 @@ from icdsl.spec.schema import Block, Question, fields_of
 #: Text is wrapped for a terminal of this many columns.
 _WIDTH = 100
 _LISTS = ("catalogue", "std", "examples", "kinds", "errors")
+_PLURALS = {kind + ("es" if kind.endswith("ch") else "s"): kind for kind in KINDS}
 
 
 def overview() -> str:
@@ -31,6 +32,8 @@ def explain(name: str) -> str | None:
         return _page(name, KINDS[name])
     *owner, last = name.split(".")
     found = [_paragraph(name, [KEYWORDS[name]])] if name in KEYWORDS else []
+    if name in _PLURALS and (entries := catalogue_of(_PLURALS[name])):
+        found.append(_paragraph(f"The catalogue's {name}", [", ".join(entries)]))
     for path, cls in _owners(owner):
         if field := fields_of(cls).get(last):
             inner = [_members(each) for each in blocks(field)[:1] if owner or each not in KINDS.values()]
@@ -40,7 +43,7 @@ def explain(name: str) -> str | None:
     found += [_paragraph(f"{code} ({section})", cells) for section, code, cells in _codes() if code == name]
     if not found and name.removesuffix(".icn") in examples():
         return read_text(EXAMPLES / f"{name.removesuffix('.icn')}.icn")
-    return "\n\n".join(found) or None
+    return "\n\n".join(found or _choosers(name)) or None
 
 
 def names() -> list[str]:
@@ -64,6 +67,14 @@ def _listing(what: str) -> str:
     if what == "errors":
         return _table("Codes of diagnostics and findings", ((code, cells[0]) for _, code, cells in _codes()))
     return _table("The catalogue", ((kind, ", ".join(entries)) for kind in KINDS if (entries := catalogue_of(kind))))
+
+
+def _choosers(choice: str) -> Iterator[str]:
+    """The fields that take this string."""
+    for path, cls in places():
+        for name, field in fields_of(cls).items():
+            if choice in field.rule.choices:
+                yield _paragraph(f'{path}.{name} = "{choice}"', [about_field(field)])
 
 
 def _owners(path: list[str]) -> Iterator[tuple[str, type[Block]]]:

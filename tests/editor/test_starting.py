@@ -45,7 +45,7 @@ def test_a_first_spec_for_a_config_gets_a_verified_plan(icdsl, question):
     spec = package.load(f"specs/{question}.icn")
     name, asked = list(spec.questions.items())[-1]
     assert type(asked).__name__.lower() == question and not spec.warnings
-    assert package.plan(spec, only=[name]).answers[name].verified
+    assert package.plan(spec, only=[name], workers=0).answers[name].verified
     assert icdsl("fmt --check specs").status == 0
 
 
@@ -66,6 +66,22 @@ def test_the_cluster_grows_with_the_model(icdsl):
     assert [package.load(name).params["nodes"] for name in ("segment.icn", "large.icn")] == [2, 32]
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "serve config.json a.icn",
+        "a.icn config.json serve",
+        "--question serve --config config.json -o a.icn",
+        "serve . --out a.icn",
+    ],
+)
+def test_each_spelling_writes_the_same_spec(icdsl, line):
+    Path("config.json").write_text(json.dumps(TINY))
+    assert icdsl(f"init {line}").status == 0
+    wanted = Path("a.icn").rename("b.icn").read_text()
+    assert icdsl("init serve --model config.json --out a.icn").status == 0 and Path("a.icn").read_text() == wanted
+
+
 @pytest.mark.parametrize("name", examples())
 def test_an_example_is_copied_with_its_data(icdsl, name):
     assert icdsl(f"init --example {name} --out mine.icn").status == 0
@@ -81,6 +97,9 @@ def test_an_example_is_copied_with_its_data(icdsl, name):
         ("init --example experts", "`experts-code.csv` exists"),
         ("init link.icn", "`link.icn` exists"),
         ("init segmnt", "did you mean `segment`"),
+        ("init serve llama70b", "did you mean `std.llama3_70b`"),
+        ("init serve study", "would both be the `--question`"),
+        ("init llama3_8b --model llama3_70b", "would both be the `--model`"),
         ("init vgg", "--example vgg"),
         ("init --model llama70b", "did you mean `std.llama3_70b`"),
         ("init --model h100", "there is no model"),
@@ -147,6 +166,11 @@ def test_a_declaration_comes_with_what_it_names(icdsl):
         ("extends", 0, "merge"),
         ("vgg", 0, "layer conv1_1"),
         ("schema", 0, '"$schema"'),
+        ("models", 0, "std.llama3_70b"),
+        ("fat_tree", 0, 'fabric.shape = "fat_tree"'),
+        ("device h100", 0, "80 GiB"),
+        ("segment step_time", 0, "a metric"),
+        ("node h100", 2, "nothing named `node.h100`"),
         ("routng", 2, "did you mean `routing`"),
         ("std.h10", 2, "did you mean `std.h100`"),
         ("missing.icn", 2, "missing-file"),

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from icdsl import questions
 from icdsl.answer import Answer, Finding, Result
 from icdsl.api.arguments import Cancel, Moment, Progress, budgets, chosen, moment_of, options_of, require
-from icdsl.api.specs import validated
+from icdsl.api.specs import under_params, validated
 from icdsl.api.studying import Planner, studying
 from icdsl.base.budget import DEFAULT_GAP, DEFAULT_TIME_LIMIT, Budget
 from icdsl.base.diagnostics import SpecError
@@ -62,7 +62,7 @@ def plan(
                 # The first question pays for checking the spec, so that a caller's deadline holds.
                 budget.time_limit -= time.monotonic() - began
             answer = _answer(study if is_study else questions.plan, asked[name], options, budget)
-            answers[name] = replace(answer, params=dict(spec.params))
+            answers[name] = under_params(answer, spec)
     return Result(answers, spec.warnings)
 
 

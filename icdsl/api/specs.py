@@ -7,8 +7,10 @@ from datetime import datetime
 from typing import Any
 
 from icdsl import lang, questions
+from icdsl.answer import Answer
 from icdsl.api.arguments import is_named, require
 from icdsl.base.diagnostics import Diagnostic, SpecError, raise_errors
+from icdsl.lang.evaluation import param_dimensions
 from icdsl.spec import Spec
 from icdsl.spec.document import KINDS, kind_of
 from icdsl.spec.schema import Block, Question
@@ -35,6 +37,13 @@ def loads(text: str, params: Mapping[str, Any] | None = None, *, folder: str | o
     require(isinstance(text, str), "text", "a string", text, "`icdsl.load` reads a file")
     require(isinstance(folder, str | os.PathLike), "folder", "a path", folder)
     return lang.loads(text, _params(params), folder=folder, check=questions.validate)
+
+
+def under_params(answer: Answer, spec: Spec) -> Answer:
+    """The answer with the spec's params, and with the dimensions that give them their units again in a report."""
+    dimensions = {name: list(each) for name, each in param_dimensions(spec.source).items()} if spec.source else {}
+    details = {"dimensions": {**dimensions, **answer.details.get("dimensions", {})}} if dimensions else {}
+    return replace(answer, params=dict(spec.params), details={**answer.details, **details})
 
 
 def catalogue(name: str) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 from icdsl import lang, questions
 from icdsl.answer import Answer, Finding, Result, saved_answers
 from icdsl.api.arguments import Moment, Progress, budgets, chosen, moment_of, options_of, require, unknown
-from icdsl.api.specs import validated
+from icdsl.api.specs import under_params, validated
 from icdsl.base.budget import DEFAULT_GAP, Budget
 from icdsl.base.diagnostics import Diagnostic, Span, SpecError
 from icdsl.base.files import JsonFile, read_json
@@ -69,7 +69,7 @@ def verify_under(
         with located(file, "answers", name):
             question = _question(spec, name, entry["question"])
             answer = _evaluated(spec, question, with_integers(entry.get("plan")), options, start(name))
-        answers[name] = replace(answer, params=dict(spec.params), findings=(*answer.findings, *changes(entry, answer)))
+        answers[name] = under_params(replace(answer, findings=(*answer.findings, *changes(entry, answer))), spec)
         warnings += [*spec.warnings, *(_unanswered(spec, entries) if only is None else ())]
     return Result(answers, tuple(dict.fromkeys(warnings)))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from icdsl.base import limits
 from icdsl.base.diagnostics import Diagnostic, Span, SpecError, raise_errors, suggest
+from icdsl.base.units import Dimension
 from icdsl.lang import params, standard
 from icdsl.lang.blocks import declare
 from icdsl.lang.expressions import Abandoned, Run, Scope, has_failed, locate
@@ -52,6 +53,14 @@ def evaluate(source: Source, check: Check | None = None) -> Spec:
         if isinstance(definition.statement, Param)
     }
     return Spec(declarations, saved, warnings, source)
+
+
+def param_dimensions(source: Source) -> dict[str, Dimension]:
+    """Of the main file's params that have units. The source must be one that evaluates."""
+    evaluator = Evaluator(source.main, given_in(source))
+    declared = (each for each in source.main.definitions if isinstance(each.statement, Param))
+    found = {each.name.text: params.dimension_of(evaluator.value_of(each)) for each in declared}
+    return {name: dimension for name, dimension in found.items() if dimension}
 
 
 def given_in(source: Source) -> dict[str, Given]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from icdsl.base import limits
 from icdsl.base.diagnostics import Diagnostic, Span, SpecError, raise_errors
-from icdsl.base.units import NUMBER
+from icdsl.base.units import NUMBER, Dimension
 from icdsl.lang.conversion import check_dimension
 from icdsl.lang.expressions import Scope
 from icdsl.lang.modules import resolve_path
@@ -64,6 +64,14 @@ def sample_of(default: Value, span: Span) -> Value | None:
             message = f"a param's list holds one sort of value, not {describe_value(first)} and {describe_value(other)}"
             raise SpecError(Diagnostic("wrong-type", message, span))
     return first
+
+
+def dimension_of(value: Value) -> Dimension | None:
+    """That of the unit which JSON leaves out of a param's value, if it has one."""
+    sample = next(iter(singles(value)), None)
+    return (
+        sample.dimension if isinstance(sample, Quantity) and sample.dimension != NUMBER and not sample.scaled else None
+    )
 
 
 def parse_given(given: Given, default: Value, sample: Value | None, folder: Path) -> Parsed:

@@ -9,13 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 from icdsl.base.diagnostics import Diagnostic, Span, SpecError, suggest
-from icdsl.base.units import NUMBER
 from icdsl.lang import params, syntax
 from icdsl.lang.conversion import located
 from icdsl.lang.expressions import Scope, has_failed, seen_through
 from icdsl.lang.modules import Definition, Module, Unusable
 from icdsl.lang.syntax import Assignment, Braces, Param, Word
-from icdsl.lang.values import Failed, List, Object, Quantity, Text, Value, settled, singles
+from icdsl.lang.values import Failed, List, Object, Text, Value, settled, singles
 from icdsl.spec.study import Vary
 
 VARY = "vary"
@@ -53,8 +52,8 @@ def read_vary(braces: Braces, inherited: Vary | None, scope: Scope) -> Vary | Fa
             message = f"the study does not depend on `{word.text}`, so its values give the same answers"
             run.report(Diagnostic("unused-field", message, word.span, "use it in what `ask` names", "warning"))
         axes[name] = _as_json(values, default, scope, ".".join(aliases[scope.module]))
-        if isinstance(sample, Quantity) and sample.dimension != NUMBER and not sample.scaled:
-            dimensions[name] = sample.dimension
+        if dimension := params.dimension_of(default):
+            dimensions[name] = dimension
         if isinstance(sample, Object):
             references.add(name)
     return Failed() if failed or run.errors > errors else Vary(axes, dimensions, frozenset(references))

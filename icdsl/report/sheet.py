@@ -9,7 +9,7 @@ from typing import get_args
 from icdsl.answer import Answer, Finding
 from icdsl.base.diagnostics import Severity
 from icdsl.base.units import SHARE
-from icdsl.report import lead, network
+from icdsl.report import lead, network, params
 from icdsl.report.charts import Chart
 from icdsl.report.parts import Reading, Section, assignments, figure, known_metrics, metric_of, readings, words
 
@@ -88,8 +88,8 @@ def _standing(answer: Answer) -> Iterator[tuple[str, str]]:
         yield "Stopped", _STOPS[answer.stopped]
     points = answer.plan.get("points") if answer.question == "study" else None
     varied = points[0]["params"] if points else ()
-    if fixed := [(name, value) for name, value in answer.params.items() if name not in varied]:
-        yield "Params", assignments(fixed)
+    if fixed := {name: value for name, value in answer.params.items() if name not in varied}:
+        yield "Params", params.listed(answer, fixed)
 
 
 def _requirement(answer: Answer, name: str, metric: str, relation: str, value: float, holds: bool) -> str:

@@ -1,14 +1,13 @@
 """The sections of a `study` answer: the picture of its Pareto front, and its points, best first."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from icdsl.answer import Answer
-from icdsl.base.units import NUMBER, SHARE, Dimension
-from icdsl.lang.printing import quantity
+from icdsl.base.units import SHARE, Dimension
+from icdsl.report import params
 from icdsl.report.charts import Axis, Bar, Chart, Plot, Point, Series
-from icdsl.report.parts import ABSENT, MOST_ROWS, Section, Table, clipped, counted, figure, metric_of, words
+from icdsl.report.parts import ABSENT, MOST_ROWS, Section, Table, counted, figure, metric_of, words
 
 Row = Mapping[str, Any]
 
@@ -69,15 +68,15 @@ def _ranked(answer: Answer) -> list[Row]:
 
 
 def _table(answer: Answer, ranked: Sequence[Row], goals: Sequence[_Goal]) -> Section:
-    params = list(ranked[0]["params"])
+    varied = list(ranked[0]["params"])
     has_front, has_gap = len(goals) > 1, any(round(row["gap"] or 0, 4) for row in ranked)
-    columns = ["rank", *params, *(words(goal.metric) for goal in goals), *["gap"] * has_gap, *["front"] * has_front]
+    columns = ["rank", *varied, *(words(goal.metric) for goal in goals), *["gap"] * has_gap, *["front"] * has_front]
     shown, values = [], []
     for row in ranked:
         cells: list[tuple[str, Any]] = [(str(row["rank"]), row["rank"])]
         for name, value in row["params"].items():
-            text = _param(answer, name, value)
-            cells.append((text, value if _is_number(value) else text))
+            text = params.shown(answer, name, value)
+            cells.append((text, value if params.is_number(value) else text))
         cells += ((figure(goal.of(row), goal.dimension), goal.of(row)) for goal in goals)
         cells += [(figure(row["gap"], SHARE), row["gap"])] * has_gap
         cells += [("yes", "yes") if row["pareto"] else (ABSENT, None)] * has_front
@@ -108,7 +107,7 @@ def _front(answer: Answer, ranked: Sequence[Row], goals: Sequence[_Goal]) -> Sec
 def _curves(answer: Answer, ranked: Sequence[Row], goal: _Goal) -> Section:
     """Against the numeric param that has the most values, with a line for each setting of the others; or as bars."""
     title = words(goal.metric).capitalize()
-    numeric = [name for name in ranked[0]["params"] if all(_is_number(row["params"][name]) for row in ranked)]
+    numeric = [name for name in ranked[0]["params"] if all(params.is_number(row["params"][name]) for row in ranked)]
     along = max(numeric, key=lambda name: len({row["params"][name] for row in ranked}), default=None)
     if along is None or len({row["params"][along] for row in ranked}) < 2:
         bars = [(_label(answer, row), [Bar(words(goal.metric), 0, goal.of(row))]) for row in ranked[:MOST_ROWS]]
@@ -122,27 +121,9 @@ def _curves(answer: Answer, ranked: Sequence[Row], goal: _Goal) -> Section:
     if len(series) > _MOST_LINES:
         series = [Series("designs", [point for each in series for point in each.points], "dots")]
     best = Series("best", [Point(ranked[0]["params"][along], goal.of(ranked[0]), "best")], "chosen")
-    x = Axis(along, _dimension(answer, along), zero=False)
+    x = Axis(along, params.dimension_of(answer, along), zero=False)
     return Section(title, chart=Plot(x, Axis(words(goal.metric), goal.dimension), [*series, best]))
 
 
 def _label(answer: Answer, row: Row, without: str = "") -> str:
-    return ", ".join(f"{name} = {_param(answer, name, own)}" for name, own in row["params"].items() if name != without)
-
-
-def _param(answer: Answer, name: str, value: Any) -> str:
-    """A number in full, since two values of a param may differ in any digit."""
-    dimension = _dimension(answer, name)
-    if isinstance(value, list):
-        return clipped(f"[{', '.join(_param(answer, name, item) for item in value)}]")
-    if not _is_number(value):
-        return clipped(value if isinstance(value, str) else json.dumps(value))
-    return f"{value:.10g}" if dimension == NUMBER else quantity(float(f"{value:.15g}"), dimension)
-
-
-def _dimension(answer: Answer, param: str) -> Dimension:
-    return Dimension(*answer.details.get("dimensions", {}).get(param, ()))
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
+    return params.listed(answer, {name: value for name, value in row["params"].items() if name != without})

@@ -216,3 +216,12 @@ def test_the_split_can_be_pasted_into_a_job():
         r"parallel \{.*\}", f"parallel {{ {dict(sheet('q', answer).standing)['Split']} }}", SMALL.read_text()
     )
     assert icdsl.plan(icdsl.loads(pinned), only="split").answers["split"].plan == answer.plan
+
+
+def test_params_keep_their_units():
+    text = "param speed = 400 Gb/s\nparam waits = [1 ms, 2 s]\nparam n = 4\nparam link = std.roce\n"
+    spec = icdsl.loads(text + BUSY, {"speed": 25e9})
+    result = icdsl.plan(spec, only="cut")
+    for each in (result, icdsl.plan(spec, cancel=lambda: True), icdsl.verify(spec, result)):
+        said = dict(sheet("cut", Result.from_dict(each.to_dict()).answers["cut"]).standing)["Params"]
+        assert said == "speed = 200 Gb/s, waits = [1 ms, 2 s], n = 4, link = std.roce"

@@ -56,6 +56,8 @@ class Examples:
                 session(text)
             case ["sh"]:
                 shell.run_script(text)
+            case ["sh", "slow"]:
+                shell.run_script(text, plan=False)
             case ["indented"] if text.split()[0] in shell.PROGRAMS:
                 shell.run_script(text)
             case ["pycon"]:

@@ -13,6 +13,7 @@ from unittest import mock
 
 from manual.pages import missing_paths, read
 
+import icdsl
 from icdsl import cli
 from icdsl.cli.parser import Parser
 
@@ -40,13 +41,18 @@ def commands(script):
                 words.append(word)
 
 
-def run_script(script):
+def run_script(script, plan=True):
+    """Without `plan`, each `icdsl plan` only loads its spec."""
     check_syntax(script)
     assert missing_paths(script) == []
     for program, *words in commands(script):
         assert program in PROGRAMS, f"`{program}` is not a program that the manual is known to use"
         if program == "icdsl" and _PLACEHOLDER.search(" ".join(words)):
             parse(words)
+        elif program == "icdsl" and not plan:
+            values = parse(words)
+            spec = icdsl.load(values["path"], dict(each.split("=", 1) for each in values["settings"] or ()))
+            assert set(values["only"] or ()) <= set(spec.questions)
         elif program == "icdsl":
             status, shown = run_icdsl(words)
             assert status == 0, f"icdsl {shlex.join(words)}\n{shown}"
@@ -62,7 +68,7 @@ def run_script(script):
 def parse(words):
     parser = Parser("icdsl", "")
     import_module(f"icdsl.cli.{cli.COMMANDS[words[0]].module}").arguments(parser)
-    parser.read(words[1:])
+    return parser.read(words[1:])
 
 
 def run_icdsl(words):

@@ -46,6 +46,7 @@ def test_the_examples_of_a_page_run(page, folder):
         ("sh", "python benchmarks/absent.py"),
         ("sh", "python benchmarks/nccl.py --fast"),
         ("sh", "icsdl show"),
+        ("sh slow", "icdsl plan specs/llama8b.icn --only absent"),
         ("pycon", ">>> 1 + 1\n3\n"),
         ("text", "$ icdsl show"),
         ("indented", "icsdl show"),

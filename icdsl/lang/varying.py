@@ -4,16 +4,16 @@ vary { nodes = [4, 8] }             a param of this file, or else of an imported
 vary { site { nodes = [4, 8] } }    a param of the file that is imported as `site`
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from icdsl.base.diagnostics import Diagnostic, Span, SpecError, suggest
 from icdsl.lang import params, syntax
 from icdsl.lang.conversion import located
-from icdsl.lang.expressions import Scope, has_failed, seen_through
+from icdsl.lang.expressions import Scope, has_failed, locate, seen_through
 from icdsl.lang.modules import Definition, Module, Unusable
-from icdsl.lang.syntax import Assignment, Braces, Param, Word
+from icdsl.lang.syntax import Assignment, Braces, Expression, Param, Word
 from icdsl.lang.values import Failed, List, Object, Text, Value, settled, singles
 from icdsl.spec.study import Vary
 
@@ -23,9 +23,14 @@ VARY = "vary"
 def read_vary(braces: Braces, inherited: Vary | None, scope: Scope) -> Vary | Failed:
     """Each param under the name by which the main file reaches it. It replaces an inherited one of that name."""
     run, base = scope.run, scope.run.vary or inherited or Vary({})
-    errors, aliases, reached = run.errors, aliases_from(run.main), _reached(scope)
+    errors, aliases, reached = (
+        run.errors,
+        aliases_from(run.main),
+        _reached([scope.definition] if scope.definition else [], scope),
+    )
     axes, dimensions, references = dict(base.axes), dict(base.dimensions), set(base.references)
     written: dict[Definition, Span] = {}
+    lists: dict[Definition, Expression] = {}
     failed = False
     for entry in _entries(braces, scope.module):
         if isinstance(entry, Diagnostic | Failed):
@@ -56,6 +61,9 @@ def read_vary(braces: Braces, inherited: Vary | None, scope: Scope) -> Vary | Fa
             dimensions[name] = dimension
         if isinstance(sample, Object):
             references.add(name)
+        else:
+            lists[param] = expression
+    run.report(*_frozen_in(lists, written, scope))
     return Failed() if failed or run.errors > errors else Vary(axes, dimensions, frozenset(references))
 
 
@@ -107,10 +115,22 @@ def _entries(braces: Braces, module: Module) -> Iterator[tuple[Assignment, Modul
             yield Diagnostic("misplaced-requirement", message, member.name.span, "move it to the study")
 
 
-def _reached(scope: Scope) -> list[Definition]:
-    """The params on which the declaration depends, directly or not."""
-    found = [scope.definition] if scope.definition else []
-    seen = set(found)
+def _frozen_in(
+    lists: Mapping[Definition, Expression], varied: Collection[Definition], scope: Scope
+) -> Iterator[Diagnostic]:
+    """A list is worked out once, before any point. Only a reference is looked up again at each."""
+    for param, expression in lists.items():
+        named = (locate(reference, scope.module)[0] for reference in syntax.references(expression))
+        read = _reached([each for each in named if isinstance(each, Definition)], scope)
+        if other := next((each for each in read if each in varied and each is not param), None):
+            message = f"these values are worked out once, and do not follow `{other.name.text}` as it varies"
+            remedy = f"vary a factor, and multiply by `{other.name.text}` where `{param.name.text}` is used"
+            yield Diagnostic("varied-once", message, expression.span, remedy, "warning")
+
+
+def _reached(roots: list[Definition], scope: Scope) -> list[Definition]:
+    """The params among these definitions, and those on which they depend, directly or not."""
+    found, seen = list(roots), set(roots)
     for definition in found:
         fresh = [each for each in scope.run.needs.get(definition, ()) if each not in seen]
         seen.update(fresh)

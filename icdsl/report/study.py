@@ -30,13 +30,15 @@ class _Goal(NamedTuple):
 
 def headline(answer: Answer) -> str:
     rows, goals, ranked = answer.plan.get("points", ()), _goals(answer), _ranked(answer)
+    planned = sum(row["code"] != "not-run" for row in rows)
+    unfinished = f"The study ended after {planned:,} of {counted(len(rows), 'design')}. " * (planned < len(rows))
     if not ranked or not goals:
-        return f"No design is accepted, of {counted(len(rows), 'point')}." if rows else ""
+        return unfinished.strip() or f"No design is accepted, of {counted(planned, 'point')}." * bool(rows)
     figures = ", ".join(f"{words(goal.metric)} {figure(goal.of(ranked[0]), goal.dimension)}" for goal in goals)
-    among = counted(len(rows), "design") + f" ({len(ranked):,} accepted)" * (len(ranked) < len(rows))
+    among = counted(planned, "design") + f" ({len(ranked):,} accepted)" * (len(ranked) < planned)
     front = sum(row["pareto"] for row in ranked)
     others = f" {counted(front, 'design is', 'designs are')} on the Pareto front." if len(goals) > 1 else ""
-    return f"The best of {among} has {_label(answer, ranked[0])}: {figures}.{others}"
+    return f"{unfinished}The best of {among} has {_label(answer, ranked[0])}: {figures}.{others}"
 
 
 def sections(answer: Answer) -> Iterator[Section]:

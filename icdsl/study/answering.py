@@ -92,6 +92,11 @@ def _remarks(rows: Sequence[Mapping[str, Any]], best: int | None, cancelled: boo
         if codes[code]:
             message = f"{codes[code]:,} of the {len(rows):,} points {what}, and one of those may be the best"
             yield Finding("warning", code, message)
+    undecided = [row for row in rows if row["status"] == "unknown" and row["code"] not in ("not-run", *_FAULTS)]
+    if best is not None and (undecided := [row for row in undecided if row["stopped"] not in ("time", "cancelled")]):
+        some = f"{len(undecided):,} of the {len(rows):,} points"
+        message = f"{some} have no answer, and one of those may be the best; the first: {undecided[0]['reason']}"
+        yield Finding("warning", "points-undecided", message)
     if late := sum(row["stopped"] == "time" for row in rows):
         message = f"{late:,} of the {len(rows):,} points reached the time limit: they may do better, and are not saved"
         yield Finding("warning", "points-timed-out", message)

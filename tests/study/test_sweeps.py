@@ -5,9 +5,10 @@ from dataclasses import replace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from study.cases import EXPERTS, FLOW, answer, codes, column, study
+from study.cases import EXPERTS, FLOW, MANY, answer, codes, column, study
 
 import icdsl
+from icdsl.report.study import headline
 from icdsl.spec import Place, Requirement, Study
 from icdsl.spec.study import Goal
 from icdsl.study.rows import rank
@@ -231,3 +232,25 @@ def test_serving_is_ranked_by_its_own_objective_and_filtered_by_the_hour():
         }"""
     found = study("ask = chat, vary { count = [1, 2, 4] }, require cheap: cost <= 2 * std.h100.price", facts)
     assert column(found, "rank") == [2, 1, None] and column(found, "code")[2] == "requirement-failed"
+
+
+def test_values_that_read_another_varied_param_get_a_warning():
+    def warned(vary):
+        text = f"{FLOW}param each = count * 1 GB\nstudy s {{ ask = copy, vary {{ {vary} }} }}"
+        return [each.code for each in icdsl.loads(text).warnings]
+
+    assert warned("size = [count * 1 GB], count = [2, 4]") == warned("count = [2], size = [each]") == ["varied-once"]
+    assert warned("size = [each, size], speed = [1 GB/s]") == warned("count = [count, 2 * count]") == []
+
+
+def test_a_point_with_no_answer_may_be_the_best(tmp_path):
+    (tmp_path / "loads.json").write_text("[[1, 3]]")
+    found = study('ask = p, vary { loads = ["loads.json", "absent.json"] }', EXPERTS, folder=tmp_path)
+    assert found.verified and codes(found) == ["points-undecided"] and "absent.json" in found.findings[0].message
+    assert codes(study("ask = p, vary { slots = [2, 3] }", EXPERTS, folder=tmp_path)) == []
+
+
+def test_an_unfinished_study_does_not_claim_the_best_of_all():
+    lines = []
+    found = answer(icdsl.loads(MANY), progress=lines.append, cancel=lambda: any(": 3 of" in line for line in lines))
+    assert headline(found).startswith("The study ended after 3 of 40 designs. The best of 3 designs has n = 3")

@@ -33,7 +33,7 @@ def arguments(parser: ArgumentParser) -> None:
 def show(name: str | None, inner: str | None, settings: list[str]) -> None:
     if name and inner and inner.endswith(".icn"):
         name, inner = inner, name
-    if name in KINDS and inner and not os.path.lexists(name):
+    if name and inner and name in KINDS and not os.path.lexists(name):
         name, inner = inner if f"std.{inner.removeprefix('std.')}" in catalogue_of(name) else f"{name}.{inner}", None
     if name and (inner or _is_spec(name)):
         spec = lang.load(Path(name), settings=settings_of(settings))

@@ -30,7 +30,7 @@ def arguments(parser: ArgumentParser) -> None:
 
 def init(words: list[str], question: str | None, model: str | None, example: str | None, out: Path | None) -> None:
     """Writes all of its files, or none if any of them exists."""
-    given = _with_words({"question": question, "model": model, "out": out and str(out)}, words)
+    given = _with_words({"question": question, "model": model, "out": str(out) if out else None}, words)
     question, model, out = given["question"], given["model"], Path(given["out"]) if given["out"] else None
     if example is None:
         question = _one_of("question", question or "segment", QUESTIONS)

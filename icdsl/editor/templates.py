@@ -91,7 +91,9 @@ def _member(model: Model, folder: Path) -> str:
         return f"model = {model.name}  # `icdsl show model` lists others"
     # A link keeps its own name: in Hugging Face's cache, config.json points to a file named by its hash.
     config = model.config.parent.resolve() / model.config.name
-    return f"model {{ config = {string(Path(os.path.relpath(config, folder.resolve())).as_posix())} }}"
+    if not model.config.is_absolute() or config.is_relative_to(folder.resolve()):
+        config = Path(os.path.relpath(config, folder.resolve()))
+    return f"model {{ config = {string(config.as_posix())} }}"
 
 
 def _loads(shape: Transformer, model: Model) -> str:

@@ -60,6 +60,14 @@ def test_every_catalogue_model_and_every_commented_line_is_accepted(icdsl, quest
             assert not package.loads(re.sub(r"(?m)^  # (?=\w+ (= |\{|\w+ \{|\w+: ))", "  ", text)).warnings
 
 
+def test_a_config_elsewhere_keeps_its_absolute_path(icdsl):
+    Path("specs").mkdir()
+    (config := Path("config.json").resolve()).write_text(json.dumps(TINY))
+    assert icdsl(["init", str(config), "specs/a.icn"]).status == icdsl(["init", str(config), "b.icn"]).status == 0
+    Path("specs/a.icn").rename("a.icn")
+    assert icdsl("check a.icn").status == 0 and 'config = "config.json"' in Path("b.icn").read_text()
+
+
 def test_the_cluster_grows_with_the_model(icdsl):
     """405 billion parameters of 18 bytes need 7.3 TB, and 32 nodes have 22 TB where 8 have 5.5 TB."""
     assert icdsl("init").status == icdsl("init large.icn --model llama3_405b").status == 0

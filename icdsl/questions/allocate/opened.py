@@ -42,7 +42,8 @@ def graphs_of(problem: Problem) -> "dict[str, nx.Graph[str]]":
         nodes.nodes[chain[-1][1]].update({f"free_{key}": float(amount) for key, amount in free.items()})
     for ends, link in problem.links.items():
         traits = {key: float(getattr(link, key)) for key in ("bandwidth", "latency", "price")}
-        nodes.add_edge(*(f"domain/{end}" for end in sorted(ends)), **traits)
+        one, other = sorted(ends)
+        nodes.add_edge(f"domain/{one}", f"domain/{other}", **traits)
     jobs: nx.Graph[str] = nx.Graph()
     for job in problem.jobs:
         jobs.add_node(job.name, kind="job", value=float(job.value), priority=job.priority)

@@ -137,6 +137,9 @@ def _simulated(
         return _skipped(answer, f"the simulation of `{site.name}` was cancelled")
     for reason in result.skipped:
         answer = _skipped(answer, reason)
+    for name in result.folded:
+        message = f"a step of `{name}` has so many passes that only its pipeline and gradient traffic meets other jobs'"
+        answer = replace(answer, findings=(*answer.findings, Finding("note", "folded", message)))
     if result.run is None:
         return answer
     assumptions += result.run.simulation.network.assumptions

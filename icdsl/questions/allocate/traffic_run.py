@@ -23,6 +23,8 @@ from icdsl.spec import Cluster, Job
 
 #: A short step repeats while a longer one runs, up to this many times, and as long as the tasks stay this few.
 MOST_REPEATS, MOST_TASKS = 32, 500_000
+#: Forward passes in a step whose collectives are flows. Each costs some 20 tasks, and past this they become delays.
+MOST_PASSES = 20_000
 _MOST_LINKS, _MOST_JOBS = 8, 16
 
 
@@ -42,6 +44,8 @@ class Result(NamedTuple):
     jobs: list[Contention]
     run: Run | None
     skipped: list[str]
+    #: The jobs of which only the pipeline and gradient traffic met that of others.
+    folded: Sequence[str] = ()
 
 
 class _Sequel(Workload):
@@ -110,7 +114,7 @@ def contend(
         seconds = max(together[index], alone[index]) if links else alone[index]
         shown = list(dict.fromkeys(table.name(at) for at in links[:_MOST_LINKS]))
         found.append(Contention(name, alone[index], seconds, seconds / alone[index] if links else 1.0, shown, rivals))
-    return Result(found, done, skipped)
+    return Result(found, done, skipped, steps.folded)
 
 
 def _shared_loads(run: Run, firsts: list[int]) -> csr_array:
@@ -133,6 +137,7 @@ class _Steps:
     def __init__(self, site: Site, network: Network, options: Options) -> None:
         self._site, self._network, self._options = site, network, options
         self._hosts, self._homes = {host.name: host for host in site.hosts}, homes_of([site])
+        self.folded: list[str] = []
         topology = network.topology
         self._terminals = {topology.terminal_name(at): at for at in range(len(topology.terminal_node))}
 
@@ -164,4 +169,7 @@ class _Steps:
         pool = replace(problem.pools[0], members=np.array([self._terminals[name] for name in devices]))
         whole = replace(problem, question=replace(problem.question, on=self._network.cluster), pools=(pool,))
         step = Step(whole, plan, self._network, "exact" if self._options.exact else "flows")
+        if step.detail == "flows" and len(step.lanes) * step.split.chunks * step.micro_batches > MOST_PASSES:
+            step = Step(whole, plan, self._network, "folded")
+            self.folded.append(job.name)
         return lambda workload: step.add_to(workload).end

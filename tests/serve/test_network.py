@@ -22,9 +22,9 @@ def apart(prefills, decodes, cluster, more=""):
 
 
 def test_one_transfer_takes_the_wires_time_and_delays_the_first_token():
-    fast, slow = (apart(1, 1, boxes(2, speed, IDEAL)).metrics for speed in (400, 40))
-    assert (fast["transfer_time"], slow["transfer_time"]) == pytest.approx((WIRE, 10 * WIRE))
-    assert slow["first_token_time"] - fast["first_token_time"] == pytest.approx(9 * WIRE)
+    fast, slow = (apart(1, 1, boxes(2, speed, IDEAL)).metrics for speed in (400, 80))
+    assert (fast["transfer_time"], slow["transfer_time"]) == pytest.approx((WIRE, 5 * WIRE))
+    assert slow["first_token_time"] - fast["first_token_time"] == pytest.approx(4 * WIRE)
 
 
 def test_three_senders_share_one_receivers_link():

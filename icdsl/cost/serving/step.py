@@ -41,7 +41,8 @@ def step(service: Service, layout: Layout, links: "Links", decodes: Floats, pref
     for index, operator in enumerate(distinct):
         for cause, seconds in batch.terms(operator):
             each[CAUSES.index(cause), index] += seconds
-    times = dict(zip(CAUSES, counts @ each, strict=True))
+    # Unlike `@`, this starts no threads, which on a busy machine wait for one another longer than they work.
+    times = dict(zip(CAUSES, np.einsum("so,cob->csb", counts.astype(float), each), strict=True))
 
     stream = VALUE_BYTES * service.model.hidden * batch.tokens
     reduction = _all_reduce(stream, service, layout, links)

@@ -1,7 +1,7 @@
 """What a plan is set beside: the baseline, and the best plans at other times per token."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby, islice
 from typing import Any
@@ -25,24 +25,30 @@ _CURVE_GAP = 0.01
 _MOST_SPLITS = 12
 
 
-def with_baseline(answer: Answer, search: Search, limits: Limits, chosen: Trial) -> Answer:
+def baseline(search: Search, limits: Limits, earlier: Sequence[Trial], exact: bool) -> Trial | None:
     """The smallest tensor split that fits and keeps the limits, on each pool, at its best concurrency."""
-    mix = None
     for menu in islice(_repeated(search.tables.both, limits), _MOST_SPLITS):
-        same = not chosen.mix.menu.apart and chosen.mix.menu.candidates == menu.candidates
-        if mix := chosen.mix if same else search.best_of([menu], limits).mix:
-            break
-    if not mix:
+        if same := next((each for each in earlier if each.mix.menu == menu), None):
+            return same
+        if mix := search.best_of([menu], limits).mix:
+            return tried(search, mix, limits, exact, earlier)
+    return None
+
+
+def with_baseline(answer: Answer, trial: Trial | None, chosen: Trial, gap: float) -> Answer:
+    if not trial:
         message = "no small split, repeated, keeps the limits with prefill and decode together: there is no baseline"
         return replace(answer, findings=(*answer.findings, Finding("note", "no-baseline", message)))
-    trial = chosen if same else tried(search, mix, limits, exact=False)
     splits = dict.fromkeys(
         f"tensor = {each.layout.tensor}" + f", pipeline = {each.layout.pipeline}" * (each.layout.pipeline > 1)
-        for each in mix.counts
+        for each in trial.mix.counts
     )
-    name = f"the smallest split within the limits, {' and '.join(splits)}, repeated"
+    name = f"replicas of {' and '.join(splits)}"
     answer = replace(answer, baseline=Baseline(name, abs(trial.value), abs(trial.simulated)))
-    if trial.excess or trial.simulated >= chosen.simulated - search.budget.gap * abs(chosen.simulated):
+    if trial.excess and trial is not chosen:
+        finding = Finding("note", "against-baseline", "the baseline misses a limit when it is placed and simulated")
+        return replace(answer, findings=(*answer.findings, finding))
+    if trial.simulated >= chosen.simulated - gap * abs(chosen.simulated):
         return answer
     by = show(abs(trial.simulated / chosen.simulated - 1), SHARE)
     finding = Finding("warning", "against-baseline", f"the baseline, with prefill and decode together, is {by} better")

@@ -134,6 +134,10 @@ class Counting:
             self._one_of("prefill_count", prefills, choices(question.prefill.replicas))
         if self.menu.senders < math.inf:
             self._row("senders", prefills, high=self.menu.senders, why="more would crowd the network")
+        if self.menu.spanning < math.inf:
+            own = self._of("both", "prefill", "decode").items()
+            wide = {at: 1 for at, each in own if each.pool.footprint(each.layout).unit == "domain"}
+            self._row("spanning", wide, high=self.menu.spanning, why="more would crowd the network")
 
     def _one_of(self, name: str, terms: Terms, values: Sequence[int]) -> None:
         why, ranked = "the question says how many replicas there may be", sorted(values)

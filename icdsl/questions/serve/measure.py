@@ -16,11 +16,12 @@ from icdsl.questions.fabric import with_costs, with_network
 from icdsl.questions.serve.plan import Placed, Plan
 from icdsl.questions.serve.pools import Pool
 from icdsl.questions.serve.problem import Problem
-from icdsl.questions.serve.queueing import Queue
+from icdsl.questions.serve.queueing import Queue, wait
 
 if TYPE_CHECKING:
     from icdsl.questions.serve.traffic import Transfers
 
+QUEUED = "wait for the network"
 _TRANSFERS = (
     "any prefill replica may send to any decode replica; all begin at one moment, and each cache leaves after its "
     "prefill has ended"
@@ -47,6 +48,8 @@ class Group:
     token_time: float
     peak_memory: float
     queue: Queue | None
+    #: Whether each lies under several leaves.
+    straddles: bool
 
     @property
     def role(self) -> str:
@@ -61,6 +64,12 @@ class Measured:
     #: The first token's time, by cause.
     first_token: dict[str, float]
     transfers: "Transfers | None"
+
+    def first_token_at(self, share: float) -> float:
+        """Disaggregated, at this share of the rate, if transfers took no less time than now."""
+        assert self.transfers
+        rate, load = share * self.metrics["requests_per_second"], share * self.transfers.load
+        return sum(_first_token(self.groups, rate, replace(self.transfers, load=load)).values())
 
     def into(self, answer: Answer) -> Answer:
         """The answer with these figures, and with what explains them."""
@@ -80,6 +89,7 @@ class Measured:
             "bytes": self.problem.request_cache,
             "mean_time": self.transfers.mean,
             "carried": self.transfers.carried,
+            "link_load": self.transfers.load,
         }
         details = {**answer.details, "transfers": moved}
         answer = replace(answer, assumptions=(*answer.assumptions, _TRANSFERS), details=details)
@@ -139,24 +149,35 @@ def measure(problem: Problem, plan: Plan, exact: bool = False) -> Measured:
 
 def _groups(problem: Problem, plan: Plan) -> Iterator[Group]:
     """Like replicas exchange their activations at once, so that they share the links that they have in common."""
-    number, topology = {name: index for index, name in enumerate(problem.names)}, problem.network.topology
-    alike = defaultdict[object, list[tuple[Placed, list[int]]]](list)
-    for each in plan:
-        devices = [number[name] for name in each.devices]
-        borders = (np.diff(topology.device_domain[devices]) != 0).tobytes()
-        alike[replace(each, devices=()), problem.pool_of[devices[0]], borders].append((each, devices))
-    for pairs in alike.values():
-        members, ranks = tuple(each for each, _ in pairs), np.array([devices for _, devices in pairs])
+    for members, ranks, straddles in _alike(problem, plan):
         first, pool = members[0], problem.pool_of[ranks[0, 0]]
-        replica = Replica(
-            problem.services[pool], first.layout, links_of(problem.network, ranks, first.layout), first.role
-        )
+        # Replicas that each lie in one scale-up domain have no link in common.
+        spanning = np.ptp(problem.network.topology.device_domain[ranks[0]]) > 0
+        links = links_of(problem.network, ranks if spanning else ranks[0], first.layout)
+        replica = Replica(problem.services[pool], first.layout, links, first.role)
         load, queue = replica.load(first.concurrency), Queue(replica) if first.role == "prefill" else None
-        rate, wait = float(load.requests_per_second[0]), float(load.first_token_time[0])
+        rate, took = float(load.requests_per_second[0]), float(load.first_token_time[0])
         if queue:
             share = min(first.load or 1, queue.most_load(first.concurrency))
-            rate, wait = share * queue.peak, float(queue.latency(share))
-        yield Group(members, ranks, pool, replica, rate, wait, load.token_time.item(), load.peak_memory.item(), queue)
+            rate, took = share * queue.peak, float(queue.latency(share))
+        token_time, peak_memory = load.token_time.item(), load.peak_memory.item()
+        yield Group(members, ranks, pool, replica, rate, took, token_time, peak_memory, queue, straddles)
+
+
+def _alike(problem: Problem, plan: Plan) -> Iterator[tuple[tuple[Placed, ...], Ints, bool]]:
+    """Replicas with the same decisions, pool and borders between domains; their devices; and whether they straddle."""
+    numbers, pool_of, domains = problem.numbers, problem.pool_of, problem.network.topology.device_domain
+    decided = defaultdict[object, list[Placed]](list)
+    for each in plan:
+        decided[each.role, each.layout, each.concurrency, each.load, pool_of[numbers[each.devices[0]]]].append(each)
+    for members in decided.values():
+        ranks = np.array([[numbers[name] for name in each.devices] for each in members])
+        shapes = np.column_stack((np.ptp(problem.leaves[ranks], axis=1) > 0, np.diff(domains[ranks]) != 0))
+        left = np.arange(len(members))
+        while len(left):
+            same = (shapes[left] == shapes[left[0]]).all(1)
+            own, left = left[same], left[~same]
+            yield tuple(members[row] for row in own.tolist()), ranks[own], bool(shapes[own[0], 0])
 
 
 def _capacity(groups: Sequence[Group], *roles: str) -> float:
@@ -176,13 +197,18 @@ def _transfers(problem: Problem, groups: Sequence[Group], rate: float, exact: bo
 
 
 def _first_token(groups: Sequence[Group], rate: float, transfers: "Transfers") -> dict[str, float]:
-    """At the slowest sender."""
-    share = rate / _capacity(groups, "prefill")
-    waits = [(group.queue.latency(share * group.rate / group.queue.peak), group) for group in groups if group.queue]
-    prefill = np.concatenate([np.full(len(group.members), wait) for wait, group in waits])
-    slowest = int((prefill + transfers.slowest).argmax())
+    """At the slowest sender. Of two queues in a row with fixed service times, a request waits as for the busier."""
+    share, parts, senders = rate / _capacity(groups, "prefill"), [], []
+    for group in groups:
+        if group.queue:
+            own = share * group.rate
+            load = own / group.queue.peak
+            parts.append((group.queue.latency(load), max(0, wait(transfers.load, own) - wait(load, own))))
+            senders.append(len(group.members))
+    times = np.column_stack((np.repeat(parts, senders, axis=0), transfers.slowest))
+    prefill, queued, transfer = times[times.sum(1).argmax()].tolist()
     room = max(group.first_token_time for group in groups if group.role == "decode")
-    return {"prefill": float(prefill[slowest]), "transfer": float(transfers.slowest[slowest]), "wait for room": room}
+    return {"prefill": prefill, QUEUED: queued, "transfer": transfer, "wait for room": room}
 
 
 def _totals(groups: Sequence[Group], tokens_per_second: float) -> dict[str, float]:

@@ -23,6 +23,8 @@ class Menu:
     #: The most prefill replicas, and the factor that the candidates' rates bear for what the network cannot carry.
     senders: float = math.inf
     carried: float = 1.0
+    #: The most replicas that are larger than a scale-up domain.
+    spanning: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -36,13 +38,17 @@ class Lesson:
     carried: float = 1.0
     #: Whether to keep off the fabric altogether.
     local: bool = False
+    #: The most tokens a second whose caches one replica can send, and receive in one copy.
+    outflow: float = math.inf
+    intake: float = math.inf
+    spanning: float = math.inf
 
 
 def menus(tables: Tables, limits: Limits, apart: bool, lesson: Lesson) -> list[Menu]:
     """Among them they hold a best plan under these limits."""
     if not apart:
         allowed = tables.both.within(limits, "first_token_time", "token_time", "peak_memory")
-        return [Menu(False, tables.both.best(allowed))] * bool(allowed.any())
+        return [Menu(False, tables.both.best(allowed), spanning=lesson.spanning)] * bool(allowed.any())
     pools = list(tables.problem.services)
     homes: list[Pool | None] = [pool for pool in pools if _scale_up(tables.problem, pool)]
     if not lesson.local and (len(pools) > 1 or len(pools[0].domains) > 1 or (pools[0].type.nics and not homes)):
@@ -67,22 +73,28 @@ def _apart(tables: Tables, limits: Limits, lesson: Lesson, home: Pool | None) ->
     steps = np.unique(slack[senders])
     reached = np.unique(np.searchsorted(steps, np.unique(delay[receivers])))
     tokens = MOST_LOAD * problem.question.output
+    outflow = np.minimum(tokens / sending, lesson.outflow)
+    intake = np.minimum(tokens / receiving, lesson.intake / _copies(problem, decode))
     last = None
     for allowance in steps[reached[reached < len(steps)]][::-1]:
         # From the largest allowance down, a menu is new only if prefill gains by it.
-        if (sends := prefill.best(senders & (slack >= allowance), tokens / sending)) != last:
-            found = (*(last := sends), *decode.best(receivers & (delay <= allowance), tokens / receiving))
+        if (sends := prefill.best(senders & (slack >= allowance), outflow)) != last:
+            found = (*(last := sends), *decode.best(receivers & (delay <= allowance), intake))
             carried = tuple(replace(each, rate=each.rate * lesson.carried) for each in found)
-            yield Menu(True, carried, home is not None, lesson.senders, lesson.carried)
+            yield Menu(True, carried, home is not None, lesson.senders, lesson.carried, lesson.spanning)
 
 
 def _ends(problem: Problem, table: Table, limits: Limits, home: Pool | None) -> tuple[Floats, Bools]:
     """By kind, the least seconds that a cache takes to leave or enter it; and the rows that may send or receive one."""
-    copies = [copies_of(problem.model, layout.tensor) if table.role == "decode" else 1 for _, layout in table.kinds]
     bandwidth = [_bandwidth(problem, kind, home) for kind in table.kinds]
-    seconds = problem.request_cache * np.array(copies) / np.array(bandwidth)
+    seconds = problem.request_cache * _copies(problem, table) / np.array(bandwidth)
     inside = [not home or (pool is home and pool.footprint(layout).unit != "domain") for pool, layout in table.kinds]
     return seconds, (np.array(inside, bool) & (seconds <= limits.most("transfer_time")))[table.kind]
+
+
+def _copies(problem: Problem, table: Table) -> Floats:
+    """By kind, of each cache that it sends or receives."""
+    return np.array([copies_of(problem.model, each.tensor) if table.role == "decode" else 1 for _, each in table.kinds])
 
 
 def _bandwidth(problem: Problem, kind: Kind, home: Pool | None) -> float:

@@ -4,11 +4,14 @@ Any prefill replica may send to any decode replica. So each role is spread evenl
 keeps some caches to itself, and uses its uplinks in both directions.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from itertools import islice
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterator, Mapping
+from itertools import chain, islice
 from typing import TypeVar
 
+import numpy as np
+
+from icdsl.graphs.arrays import Ints
 from icdsl.questions.serve.candidates import Candidate
 from icdsl.questions.serve.formulation import Mix
 from icdsl.questions.serve.plan import Placed, Plan
@@ -16,23 +19,38 @@ from icdsl.questions.serve.pools import Footprint, Pool
 from icdsl.questions.serve.problem import Problem
 
 Item = TypeVar("Item")
+Domain = tuple[int, ...]
 
 
-def place(problem: Problem, mix: Mix) -> Plan:
-    found = sorted((pair for pool in mix.nodes for pair in _in_pool(pool, mix)), key=lambda pair: pair[1])
+def placements(problem: Problem, mix: Mix) -> Iterator[Plan]:
+    """The likelier first. Keeping replicas under one leaf helps their own traffic, and may hinder the caches'."""
+    if not any(each.pool.footprint(each.layout).unit == "domain" for each in mix.counts):
+        yield _place(problem, mix, aligned=False)
+        return
+    for aligned in (False, True) if mix.menu.apart else (True,):
+        yield _place(problem, mix, aligned)
+
+
+def _place(problem: Problem, mix: Mix, aligned: bool) -> Plan:
+    leaves = problem.leaves if aligned else np.zeros(len(problem.names), np.int64)
+    found = sorted((pair for pool in mix.nodes for pair in _in_pool(pool, mix, leaves)), key=lambda pair: pair[1][0])
+    name = problem.names.__getitem__
     return tuple(
-        Placed(each.role, each.layout, each.concurrency, tuple(problem.names[n] for n in numbers), each.load or None)
+        Placed(each.role, each.layout, each.concurrency, tuple(map(name, numbers)), each.load or None)
         for each, numbers in found
     )
 
 
-def _in_pool(pool: Pool, mix: Mix) -> Iterator[tuple[Candidate, list[int]]]:
+def _in_pool(pool: Pool, mix: Mix, leaf_of: Ints) -> Iterator[tuple[Candidate, list[int]]]:
     alike: dict[Footprint, dict[Candidate, int]] = defaultdict(dict)
     for candidate, count in mix.counts.items():
         if candidate.pool is pool:
             alike[pool.footprint(candidate.layout)][candidate] = count
     waiting = {footprint: _spread(counts) for footprint, counts in alike.items()}
-    shared, domains = _spread(mix.nodes[pool]), iter(pool.domains)
+    in_node = {size: each for (unit, size), each in waiting.items() if unit == "device"}
+    shared, leaves = _spread(mix.nodes[pool]), defaultdict[int, deque[Domain]](deque)
+    for domain in pool.domains:
+        leaves[leaf_of[domain[0]]].append(domain)
 
     def on_nodes(footprint: Footprint, nodes: list[int]) -> tuple[Candidate, list[int]]:
         candidate = next(waiting[footprint])
@@ -45,15 +63,29 @@ def _in_pool(pool: Pool, mix: Mix) -> Iterator[tuple[Candidate, list[int]]]:
                 continue
             first = next(nodes)
             for devices in next(shared):
-                yield next(waiting[Footprint("device", devices)]), list(range(first, first + devices))
+                yield next(in_node[devices]), list(range(first, first + devices))
                 first += devices
 
     # Replicas of several domains come first, so that they straddle the fewest leaves.
     for footprint in sorted((each for each in alike if each.unit == "domain"), reverse=True):
-        for _ in range(sum(alike[footprint].values())):
-            yield on_nodes(footprint, [node for domain in islice(domains, footprint.size) for node in domain])
-    for pattern in _spread(mix.domains[pool]):
-        yield from in_domain(pattern, iter(next(domains)))
+        for taken in islice(_groups(leaves.values(), footprint.size), sum(alike[footprint].values())):
+            yield on_nodes(footprint, list(chain(*taken)))
+    for pattern, domain in zip(_spread(mix.domains[pool]), chain(*leaves.values()), strict=False):
+        yield from in_domain(pattern, iter(domain))
+
+
+def _groups(leaves: Collection[deque[Item]], size: int) -> Iterator[list[Item]]:
+    """Takes groups of this size out of the leaves: first those that lie in one.
+
+    >>> list(_groups([deque("abc"), deque("def")], 2))
+    [['a', 'b'], ['d', 'e'], ['c', 'f']]
+    """
+    for leaf in leaves:
+        while len(leaf) >= size:
+            yield [leaf.popleft() for _ in range(size)]
+    rest = (leaf.popleft() for leaf in leaves for _ in range(len(leaf)))
+    while group := list(islice(rest, size)):
+        yield group
 
 
 def _spread(counts: Mapping[Item, int]) -> Iterator[Item]:
@@ -62,5 +94,6 @@ def _spread(counts: Mapping[Item, int]) -> Iterator[Item]:
     >>> "".join(_spread({"p": 2, "d": 4}))
     'dpddpd'
     """
-    places = [((copy + 0.5) / count, item) for item, count in counts.items() for copy in range(count)]
-    return (item for _, item in sorted(places, key=lambda pair: pair[0]))
+    places = np.concatenate([np.zeros(0), *((np.arange(count) + 0.5) / count for count in counts.values())])
+    items = [item for item, count in counts.items() for _ in range(count)]
+    return map(items.__getitem__, np.argsort(places, kind="stable").tolist())

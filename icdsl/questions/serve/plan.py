@@ -1,7 +1,7 @@
 """A plan's decisions, and their form in JSON."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, get_args
 
 from icdsl.base.shape import Maybe, expect
@@ -30,7 +30,7 @@ Plan = tuple[Placed, ...]
 
 def to_dict(plan: Iterable[Placed]) -> dict[str, Any]:
     replicas = [
-        {"role": each.role, "parallel": asdict(each.layout), "concurrency": each.concurrency}
+        {"role": each.role, "parallel": {**vars(each.layout)}, "concurrency": each.concurrency}
         | ({} if each.load is None else {"load": each.load})
         | {"devices": list(each.devices)}
         for each in plan

@@ -1,13 +1,17 @@
 """A `serve` question as plain data."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import numpy as np
+
+from icdsl.base.units import SHARE, show
 from icdsl.collectives import Network
-from icdsl.cost.serving.memory import cache_bytes
+from icdsl.cost.serving.memory import cache_bytes, memory_of
 from icdsl.cost.serving.service import Service
+from icdsl.graphs.arrays import Ints
 from icdsl.lang import catalogue
 from icdsl.questions.serve.pools import Pool
 from icdsl.questions.serve.space import layouts, pins_of
@@ -18,6 +22,8 @@ from icdsl.spec import Requirement, Serve, Software
 
 #: Weights in these precisions do not give theirs to the cache.
 _WEIGHTS_ONLY = ("int8", "int4", "fp4")
+#: Past this share of a device's memory an engine may not start: the driver keeps some for itself.
+_SAFE_SHARE = 0.98
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,10 @@ class Problem:
         return self.question.on.device_names()
 
     @cached_property
+    def numbers(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.names)}
+
+    @cached_property
     def pool_of(self) -> dict[int, Pool]:
         """By the number of each device that can serve."""
         return {
@@ -72,6 +82,16 @@ class Problem:
             for node in domain
             for index in range(pool.node_devices)
         }
+
+    @cached_property
+    def leaves(self) -> Ints:
+        """[device]: the switch to which its node's first NIC is wired. Nodes that have none count as one leaf."""
+        topology = self.network.topology
+        nics, (near, far) = topology.nics, np.sort(topology.cables.ends, axis=1).T
+        access = (near < len(nics.node)) & (far >= len(nics.node))
+        leaf = np.full(len(topology.node_names), np.iinfo(np.int64).max)
+        np.minimum.at(leaf, nics.node[near[access]], far[access])
+        return leaf[topology.device_node]
 
     @cached_property
     def request_cache(self) -> float:
@@ -112,6 +132,30 @@ def problem_of(question: Serve) -> Problem:
         )
         for pool in serving_pools(question)
     }
+    if share := _tight_share(question, services.values()):
+        engine = replace(next(iter(services.values())).engine, memory_share=share)
+        services = {pool: replace(each, software=replace(software, serving=engine)) for pool, each in services.items()}
+        assumptions.append(f"the pinned split fits only if `memory_share` is raised: {show(share, SHARE)} is taken")
     assumptions += [each for service in services.values() for each in service.assumptions]
     assumptions.append("every request has the mean lengths, and each one that ends is replaced at once")
     return Problem(question, model, Network(question.on), services, tuple(dict.fromkeys(assumptions)))
+
+
+def _tight_share(question: Serve, services: Collection[Service]) -> float | None:
+    """For a pinned split that fits a device but no engine's share of one: the whole percent that holds its requests."""
+    pins = pins_of(question, "both")
+    if not (
+        len(pins.tensor) == 1 and len(pins.pipeline) == 1 and (splits := layouts(next(iter(services)).model, pins))
+    ):
+        return None
+    needs = []
+    for service in services:
+        memory = memory_of(service, splits[0], question.prompt + question.output)
+        if memory.room:
+            return None
+        assert service.device.memory
+        needs.append(
+            (memory.peak(np.array([1, max(pins.concurrency, default=np.inf)])) / service.device.memory).tolist()
+        )
+    one, every = min(needs)
+    return math.ceil(100 * max(one, min(every, _SAFE_SHARE))) / 100 if one <= 1 else None

@@ -15,7 +15,7 @@ from icdsl.questions.fabric import with_costs
 from icdsl.questions.options import Options
 from icdsl.questions.serve import check, comparison, shortfall
 from icdsl.questions.serve.candidates import Tables
-from icdsl.questions.serve.choice import Trial, trials, tried, verdict
+from icdsl.questions.serve.choice import Trial, beaten, trials, tried, verdict
 from icdsl.questions.serve.formulation import Counting
 from icdsl.questions.serve.measure import Measured, measure
 from icdsl.questions.serve.plan import from_dict, to_dict
@@ -43,7 +43,9 @@ def solve(question: Serve, options: Options, budget: Budget) -> Answer:
     limits, found, bound = _planned(search, asked, options.exact)
     if not found:
         return _without_plan(search, asked, proved=bound == math.inf)
-    chosen = verdict(found)
+    baseline = comparison.baseline(search, limits, found, options.exact)
+    rivals = [baseline] if baseline and False in arrangements(question) else []
+    chosen = verdict(found + rivals)
     answer = _with_plan(problem, chosen, bound, scope(question, problem.model), budget)
     if chosen.value > (least := min(each.value for each in found)) + TIE * abs(least):
         first = next(each for each in found if each.value == least)
@@ -51,7 +53,7 @@ def solve(question: Serve, options: Options, budget: Budget) -> Answer:
         message = f"the cost model's best plan {why} when it was placed and simulated, so this one was taken"
         answer = replace(answer, findings=(Finding("note", "overruled", message),))
     closed = least - bound <= (budget.gap + TIE) * abs(bound)
-    answer = comparison.with_baseline(answer, search, limits, chosen)
+    answer = comparison.with_baseline(answer, baseline, chosen, budget.gap)
     budget.report("tracing throughput against time per token")
     details = {"curve": comparison.curve(search, limits, chosen), "search": {"simulated": len(found)}}
     stopped = budget.stopped if budget.stopped in ("time", "cancelled") else "gap" if closed else "work"
@@ -104,7 +106,8 @@ def formulate(question: Serve, budget: Budget) -> "Formulation":
         ours = abs(solution.value - trial.value) <= (budget.gap + DEFAULT_GAP) * abs(trial.value)
         within = "the plans of this one MILP, under all its rows"
         planned = _with_plan(problem, trial, solution.bound if ours else bound, within, budget)
-        return comparison.with_baseline(replace(planned, stopped=solution.stopped), own, limits, trial)
+        baseline = comparison.baseline(own, limits, [trial], options.exact)
+        return comparison.with_baseline(replace(planned, stopped=solution.stopped), baseline, trial, budget.gap)
 
     decisions = {"replicas": counting.replicas, "tokens_per_second": [counting.rate]}
     fixed = {"disaggregate": menu.apart, "candidates": [each.described() for each in menu.candidates]}
@@ -120,7 +123,7 @@ def _planned(search: Search, asked: list[Requirement], exact: bool) -> tuple[Lim
         search.budget.report(f"planning prefill and decode {'apart' if apart else 'together'}")
         first = search.best(limits, apart)
         bound = min(bound, first.bound)
-        if not any(not each.excess and each.simulated <= first.value for each in found):
+        if not beaten(first.value, found):
             found += trials(search, first, limits, exact)
     if not found and any(each.metric == "transfer_time" for each in asked):
         # A simulated figure proves nothing impossible: the best plan comes back, and is not accepted.

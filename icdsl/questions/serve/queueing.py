@@ -18,6 +18,11 @@ LOADS: Floats = np.arange(1, round(100 * MOST_LOAD) + 1) / 100
 _STEPS, _SAMPLES = 4, 24
 
 
+def wait(load: Floats | float, rate: Floats | float) -> Floats | float:
+    """The mean wait of an M/D/1 queue that so many requests a second keep busy for this share of the time."""
+    return load**2 / (2 * rate * (1 - load))
+
+
 class Queue:
     def __init__(self, replica: Replica) -> None:
         service = replica.service
@@ -30,7 +35,7 @@ class Queue:
 
     def latency(self, load: Floats | float) -> Floats:
         closed = np.interp(load * self.peak, self._rates, self._latencies)
-        return np.asarray(closed + load / (2 * self.peak * (1 - load)))
+        return np.asarray(closed + wait(load, load * self.peak))
 
     def occupancy(self, load: Floats | float) -> Floats:
         """The requests that it holds on average, by Little's law."""

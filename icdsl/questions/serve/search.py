@@ -1,6 +1,7 @@
 """The best mix under some limits: a MILP for each menu that a quick bound does not rule out."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -102,6 +103,16 @@ class Search:
                     row = rows[rates[rows] >= wanted].min(initial=rows[-1])
                 each = replace(table.candidate(row), rate=min(each.rate, float(rates[row]) * mix.menu.carried))
             counts[each] = counts.get(each, 0) + count
+        return replace(mix, counts=counts)
+
+    def throttled(self, mix: Mix, rate: float) -> Mix:
+        """The same replicas, with prefill sent no more than this rate if its loads go so low."""
+        table, share, counts = self.tables.prefill, rate / mix.capacity("prefill"), Counter[Candidate]()
+        for each, count in mix.counts.items():
+            if each.role == "prefill":
+                rows = np.flatnonzero(table.alike(each))
+                each = table.candidate(rows[table.rows["rate"][rows] <= share * each.rate].max(initial=rows[0]))
+            counts[each] += count
         return replace(mix, counts=counts)
 
     def _most_rate(self, limits: Limits) -> float:

@@ -5,7 +5,7 @@ of a request apart, so each sender goes round the decode replicas, in proportion
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -42,6 +42,8 @@ class Transfers:
     mean: float
     #: The share of the senders' rates that the network can carry, up to 1. The times are at that share.
     carried: float
+    #: The share of the time for which the busiest link is in use.
+    load: float
     #: Whether there were fewer rounds than usual.
     folded: bool
     run: Run
@@ -74,11 +76,11 @@ def simulate(problem: Problem, senders: Sequence[End], receivers: Sequence[End],
         run, times, slowest = workload.run(exact=exact), np.zeros(len(sender)), np.zeros(len(senders))
         np.maximum.at(times, owner, run.finish - starts[owner])
         np.maximum.at(slowest, sender, times)
-        return Transfers(slowest, float(times.mean()), share, rounds < usual, run)
+        return Transfers(slowest, float(times.mean()), share, MOST_LOAD, rounds < usual, run)
 
     found = run_at(1.0)
     if not np.isfinite(found.mean):
         return found
     busiest = max((tier["peak"] for tier in utilization(found.run.simulation).values()), default=0)
-    load = busiest * float(found.run.finish.max()) * rates.sum() / len(sender)
-    return run_at(MOST_LOAD / load) if load > MOST_LOAD * (1 + 1e-6) else found
+    load = float(busiest * found.run.finish.max() * rates.sum() / len(sender))
+    return run_at(MOST_LOAD / load) if load > MOST_LOAD * (1 + 1e-6) else replace(found, load=load)

@@ -18,6 +18,8 @@ from icdsl.spec.serve import DEGREES
 _NEEDS = {"cost": "price", "cost_per_million_tokens": "price", "power": "power", "energy_per_million_tokens": "power"}
 #: The most splits that the pins may leave for a role, which bounds the time that it takes to price them.
 MOST_LAYOUTS = 2000
+#: The most replicas that a plan could have. Each is placed, simulated and checked, even after the time limit.
+MOST_REPLICAS = 131_072
 
 
 def validate(question: Serve) -> Iterator[Diagnostic]:
@@ -66,6 +68,9 @@ def _devices(question: Serve) -> Iterator[Diagnostic]:
     usable = serving_pools(question)
     for fault in dict.fromkeys(fault for pool in pools for fault in _unfit(question, pool)):
         yield replace(fault, severity="warning", message=f"{fault.message}: it is left out") if usable else fault
+    if (most := min(max(choices(question.replicas), default=math.inf), sum(e.devices for e in usable))) > MOST_REPLICAS:
+        message = f"a plan could have {most:,} replicas, and the limit is {MOST_REPLICAS:,}"
+        yield question.diagnostic("on", "too-large", message, "give `replicas`, or plan a part of the cluster")
     asked = {each.metric for each in question.requirements} | {question.minimize}
     for field, metric in {field: metric for metric, field in _NEEDS.items() if metric in asked}.items():
         for device in dict.fromkeys(pool.device for pool in usable if getattr(pool.device, field) is None):

@@ -3,12 +3,13 @@
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from icdsl import answer_schema, lang
-from icdsl.base.units import NUMBER, noun, show
+from icdsl.base.units import noun, show
+from icdsl.editor.explaining import blocks, summary
+from icdsl.lang.printing import literal
 from icdsl.spec.document import KINDS
-from icdsl.spec.schema import Block, Field, Question, fields_of, leaves
+from icdsl.spec.schema import Block, Field, Question, fields_of
 from icdsl.spec.validation import describe, word_for
 
 PAGE = Path(__file__).with_suffix(".md")
@@ -48,18 +49,10 @@ def section(cls: type[Block], seen: set[type[Block]]) -> Iterator[str]:
             yield from section(inner, seen)
 
 
-def summary(cls: type[Block]) -> str:
-    return " ".join((cls.__doc__ or "").split())
-
-
 def table(header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> Iterator[str]:
     yield ""
     for row in (header, ("---",) * len(header), *rows):
         yield "| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |"
-
-
-def blocks(field: Field) -> list[type[Block]]:
-    return [leaf for leaf in leaves(field.options) if issubclass(leaf, Block)]
 
 
 def heading(field: Field) -> str:
@@ -79,17 +72,7 @@ def takes(field: Field) -> str:
 def default(field: Field) -> str:
     if field.rule.required:
         return "required"
-    return "" if field.default in (None, ()) else f"`{written(field.default, field)}`"
-
-
-def written(value: Any, field: Field) -> str:
-    if isinstance(value, tuple):
-        return f"[{', '.join(written(item, field) for item in value)}]"
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, str):
-        return f'"{value}"'
-    return f"{value:g}" if field.rule.dimension == NUMBER else show(value, field.rule.dimension)
+    return "" if field.default in (None, ()) else f"`{literal(field.default, field.rule.dimension)}`"
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ INPUTS = {
     "docs/inventories.md": {
         "nodes.json": SAMPLES / "kubernetes-nodes.json",
         "pods.json": SAMPLES / "kubernetes-pods.json",
+        "nodes.csv": "name,cpus,memory,gpus,type,used_devices\ngpu1,32,256 GiB,4,v100,0\n",
         "nodes.txt": SAMPLES / "scontrol-nodes.txt",
         "jobs.txt": SAMPLES / "scontrol-jobs.txt",
         "topology.conf": "SwitchName=rack Nodes=gpu[1-2]\n",

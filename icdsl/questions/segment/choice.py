@@ -64,7 +64,8 @@ class Jury:
         own = tried[0][1]
         why = own.failures[0].message if own.failures and not trial.failures else None
         why = why or f"it simulates at {show(own.step_time, TIME)}, and this plan at {show(trial.step_time, TIME)}"
-        message = f"the cost model's best plan ({changes(chosen.split, first.split)}) was passed over: {why}"
+        differs = changes(chosen.split, first.split) or "with other cuts"
+        message = f"the cost model's best plan ({differs}) was passed over: {why}"
         return chosen, [Finding("note", "overruled", message)]
 
     def prefers(self, found: Found, held: Found) -> bool:

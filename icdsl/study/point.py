@@ -1,10 +1,13 @@
 """What a worker does: plan one point. It needs nothing but icdsl and its arguments, which are of built-in types."""
 
+import hashlib
 import json
+import os
+import shutil
 import tempfile
 import zlib
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import cache
 from multiprocessing.util import Finalize
@@ -43,7 +46,7 @@ def run_point(
         _shelve(digest, members)
     if lacks := [digest for digest in (files or {}).values() if digest and not (_shelf() / digest).exists()]:
         return reply | {"lacks": lacks}
-    copies = {path: _shelf() / (digest or "absent") / Path(path).name for path, digest in (files or {}).items()}
+    copies = _laid_out(files or {})
     question, options, time_limit, gap = unpack(task, lambda path: copies.get(path, Path(path)))
     outcome, answer = _planned(question, options, Budget(time_limit, gap, cancelled=cancelled))
     text = json.dumps([asdict(outcome) | {"answer": None}, answer])
@@ -82,14 +85,42 @@ def _shelf() -> Path:
 
 
 def _shelve(digest: str, members: Sequence[tuple[str, bytes]]) -> None:
-    """Whole or not at all, since another thread may be looking for it."""
-    if (_shelf() / digest).exists():
-        return
+    if not (_shelf() / digest).exists():
+        with _drafting(_shelf() / digest) as draft:
+            for name, data in members:
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                (draft / name).write_bytes(data)
+
+
+def _laid_out(files: Mapping[str, str]) -> dict[str, Path]:
+    """Each path's copy. Files share a folder here only if they did there, since a reader may group them by that."""
+    folders: dict[Path, dict[str, str]] = {}
+    for path, digest in files.items():
+        folders.setdefault(Path(path).parent, {})[path] = digest
+    copies = {}
+    for members in folders.values():
+        folder = _shelf() / hashlib.sha256(ascii(members).encode()).hexdigest()
+        if not folder.exists():
+            with _drafting(folder) as draft:
+                for digest in filter(None, members.values()):
+                    shutil.copytree(_shelf() / digest, draft, copy_function=_link, dirs_exist_ok=True)
+        copies |= {path: folder / Path(path).name for path in members}
+    return copies
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+@contextmanager
+def _drafting(folder: Path) -> Iterator[Path]:
+    """The folder appears whole or not at all, since another thread may be looking for it."""
     _shelf().mkdir(mode=0o700, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=_shelf()) as folder:
-        draft = Path(folder, digest)
-        for name, data in members:
-            (draft / name).parent.mkdir(parents=True, exist_ok=True)
-            (draft / name).write_bytes(data)
+    with tempfile.TemporaryDirectory(dir=_shelf()) as parent:
+        (draft := Path(parent, folder.name)).mkdir()
+        yield draft
         with suppress(OSError):
-            draft.rename(_shelf() / digest)
+            draft.rename(folder)

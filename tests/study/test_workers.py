@@ -13,6 +13,7 @@ from contextlib import ExitStack
 
 import psutil
 import pytest
+from prophet.test_loads import safetensors
 from study.cases import EXPERTS, MANY, Counting, answer, codes, column, study
 
 import icdsl
@@ -139,6 +140,18 @@ def test_of_a_models_folder_only_the_config_is_sent(tmp_path):
     executor = Counting()
     assert study("ask = split, vary { batch = 2 }", facts, folder=tmp_path, executor=executor).verified
     assert [name for members in executor.calls[0][3].values() for name, _ in members] == ["llama/config.json"]
+
+
+def test_files_that_share_a_folder_share_one_on_a_worker(tmp_path):
+    """The files of one folder are the sources of one window. Together these are even, and apart they are not."""
+    for name, row in {"a/rank0": [3, 1], "a/rank1": [1, 3], "b/rank0": [3, 1], "b/rank1": [3, 1]}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / f"{name}.safetensors").write_bytes(safetensors({"0_0": row}))
+    files = json.dumps([f"{folder}/rank{rank}.safetensors" for folder in "ab" for rank in (0, 1)])
+    facts = f"param n = 2\nplace p {{ loads = {files}, devices = n }}"
+    for options in ({}, {"executor": Counting()}):
+        found = study("ask = p, vary { n = 2 }", facts, folder=tmp_path, **options)
+        assert found.metrics["imbalance"] == pytest.approx((1 + 1.5) / 2)
 
 
 def test_a_worker_of_another_version_is_refused():

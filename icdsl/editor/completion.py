@@ -141,7 +141,7 @@ def _fitting(names: Mapping[str, object], wanted: tuple[type[Block], ...]) -> It
 def _choices(cursor: Cursor, module: Module) -> Iterator[Offer]:
     field = cursor.field
     yield from (Offer(choice, "choice") for choice in (field.rule.choices if field else ()))
-    if field and cursor.heads == ("study",) and field.name in ("minimize", "maximize"):
+    if cursor.in_objectives:
         yield from _metrics(cursor, module)
 
 

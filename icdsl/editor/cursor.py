@@ -48,6 +48,10 @@ class Cursor:
         return cls
 
     @property
+    def in_objectives(self) -> bool:
+        return self.heads == ("study",) and self.field is not None and self.field.name in ("minimize", "maximize")
+
+    @property
     def in_vary(self) -> bool:
         """Whether its block's members are params: the file's own, or those of the import that further heads name."""
         return self.heads[:2] == ("study", "vary")

@@ -30,13 +30,13 @@ def hover(cursor: Cursor, module: Module) -> str | None:
     text, cls = cursor.text, cursor.block
     if cursor.sort == "number":
         return _about_number(text)
+    if cursor.role == "metric" or (cursor.sort == "string" and cursor.in_objectives):
+        metric = cursor.metrics(module).get(name := text.strip('"'))
+        return f"metric `{name}`\n\n{about_metric(metric)}" if metric else None
     if cursor.sort == "string":
         return about_field(cursor.field) if cursor.field else None
     if text in KEYWORDS:
         return KEYWORDS[text]
-    if cursor.role == "metric":
-        metric = cursor.metrics(module).get(text)
-        return f"metric `{text}`\n\n{about_metric(metric)}" if metric else None
     if cursor.role == "head" and not cursor.heads:
         return f"kind `{text}`\n\n{summary(KINDS[text])}" if text in KINDS else None
     if cursor.role == "head" and cls and (field := fields_of(cls).get(text)):

@@ -129,6 +129,7 @@ def test_a_completion_replaces_what_has_been_typed(editor):
         ("cluster b|ig extends pod {}", "type = box"),
         ("param p = 400 Gb|/s", "50 GB/s"),
         ("segment s { require r: step_t|ime <= 1 s }", "It is a time"),
+        ('segment q {}\nstudy s { ask = q, minimize = ["step_t|ime"] }', "It is a time"),
         ("node a exte|nds pod {}", "Inner blocks merge"),
         ("param p = ce|il(1)", "ceil(a)"),
         ("param p = nothi|ng", None),

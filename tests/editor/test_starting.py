@@ -68,6 +68,18 @@ def test_a_config_elsewhere_keeps_its_absolute_path(icdsl):
     assert icdsl("check a.icn").status == 0 and 'config = "config.json"' in Path("b.icn").read_text()
 
 
+def test_a_long_step_among_allocated_jobs_is_folded(icdsl, monkeypatch):
+    """As that of Llama 405B is. Alone on the fabric it takes the same time either way."""
+    Path("config.json").write_text(json.dumps(TINY))
+    assert icdsl("init allocate config.json").status == 0
+    spec = package.load("allocate.icn")
+    flows = package.plan(spec).answers["today"]
+    monkeypatch.setattr("icdsl.questions.allocate.traffic_run.MOST_PASSES", 0)
+    folded = package.plan(spec).answers["today"]
+    assert ["folded" in [each.code for each in answer.findings] for answer in (flows, folded)] == [False, True]
+    assert folded.details["traffic"][0]["alone"] == pytest.approx(flows.details["traffic"][0]["alone"], rel=0.02)
+
+
 def test_the_cluster_grows_with_the_model(icdsl):
     """405 billion parameters of 18 bytes need 7.3 TB, and 32 nodes have 22 TB where 8 have 5.5 TB."""
     assert icdsl("init").status == icdsl("init large.icn --model llama3_405b").status == 0

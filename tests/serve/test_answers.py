@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from serve.cases import DGX, PLAIN, ask, codes, message, pinned, text
+from serve.cases import DGX, PLAIN, ask, boxes, codes, message, pinned, text
 
 import icdsl
 from icdsl import spec as schema
@@ -206,3 +206,20 @@ def test_a_program_builds_the_question_and_adds_a_row():
     formulation.problem += sum(formulation.decisions["replicas"]) <= 2
     fewer = icdsl.solve(formulation).answers["q"]
     assert fewer.verified and len(fewer.plan["replicas"]) == 2
+
+
+def test_a_pinned_split_may_take_more_than_the_engines_share_of_memory():
+    def tight(body):
+        return ask(f'precision = "fp8"\n{body}', boxes(1), "std.llama3_70b", "prompt = 30000, output = 2000")
+
+    answer = tight(pinned(concurrency=1))
+    assert answer.verified and any("`memory_share`" in each for each in answer.assumptions)
+    share = answer.facts["memory_share"]
+    assert 0.9 <= share - 0.01 < answer.metrics["peak_memory"] / (80 * 2**30) <= share
+    assert tight(pinned(concurrency=64)).facts["memory_share"] == 0.98
+    assert "no-fit" in codes(tight(""))
+
+
+def test_a_cluster_with_room_for_too_many_replicas_is_refused():
+    with pytest.raises(icdsl.SpecError, match="131,072"):
+        ask("", "nodes n { type = std.dgx_h100, count = 16385 }")

@@ -78,3 +78,65 @@ def test_each_receiver_gets_its_share(name, copies, parts):
     for _, target, share in parts(read_model(catalogue(name)), Layout(4, 3), Layout(16)):
         received[target] += share
     assert received == pytest.approx(dict.fromkeys(range(16), copies / 16))
+
+
+def spine(ratio, per_leaf=4, routing="adaptive"):
+    shape = f'shape = "leaf_spine", nodes_per_leaf = {per_leaf}, oversubscription = {ratio}, routing = "{routing}"'
+    return f"fabric {{ {shape} }}"
+
+
+def test_a_network_that_caps_the_rate_never_shortens_the_first_token():
+    body = pinned(replicas=8, concurrency=32, apart="true") + "prefill { replicas = 4 }"
+    answers = [ask(body, boxes(8, 100, spine(ratio)), lengths="prompt = 8000, output = 20") for ratio in (1, 8, 16, 64)]
+    times = [each.metrics["first_token_time"] for each in answers]
+    assert times == sorted(set(times))
+    # An M/D/1 queue at 95% keeps each of four senders' requests for 0.95² / (2 x 0.05) of the time between them.
+    parts, between = answers[-1].details["first_token"], 4 / answers[-1].metrics["requests_per_second"]
+    assert 0.95 * 9.025 * between < parts["wait for the network"] <= 9.025 * between
+
+
+def test_a_plan_that_the_network_makes_late_is_slowed_down():
+    body = pinned(replicas=8, concurrency=32, apart="true") + "prefill { replicas = 4 }\n"
+    full, timely = (
+        ask(body + limit, boxes(8, 25, spine(4)), lengths="prompt = 8000, output = 20")
+        for limit in ("", "require a: first_token_time <= 4 s")
+    )
+    assert timely.verified and full.metrics["first_token_time"] > 4
+    assert 0.7 < timely.metrics["tokens_per_second"] / full.metrics["tokens_per_second"] < 1
+
+
+def test_a_tight_limit_keeps_a_plan_under_one_leaf():
+    body = "disaggregate = true, require a: first_token_time <= 0.5 s"
+    answer = ask(body, boxes(8, 25, spine(4)), lengths="prompt = 8192, output = 50")
+    assert answer.verified and answer.metrics["devices"] <= 4
+
+
+def test_a_plan_that_the_network_caps_gives_way_to_more_receivers():
+    nodes = "nodes n { type extends std.dgx_h100 { nics { count = 2 } }, count = 8 }\n"
+    body = "disaggregate = true, parallel { tensor = 8, pipeline = 1 }, require a: token_time <= 40 ms\n"
+    free, first = (
+        ask(body + pins, nodes + spine(16, 3), "std.llama3_70b", "prompt = 4000, output = 200")
+        for pins in ("", "replicas = 8, prefill { replicas = 7 }")
+    )
+    assert first.objective.bound == pytest.approx(free.objective.bound) and "overruled" in codes(free)
+    assert free.metrics["tokens_per_second"] > 1.3 * first.metrics["tokens_per_second"]
+
+
+def test_replicas_on_several_nodes_lie_under_one_leaf_each():
+    answer = ask(pinned(tensor=2, replicas=2), boxes(6, 50, spine(6, 3)))
+    assert [each["devices"] for each in answer.plan["replicas"]] == [["n-0/0", "n-1/0"], ["n-3/0", "n-4/0"]]
+
+
+def test_a_replica_that_would_miss_a_limit_between_leaves_is_left_out():
+    body = "parallel { tensor = 2, pipeline = 1 }, disaggregate = false, concurrency = 8\n"
+    limit = ask(body + "replicas = 1", boxes(6, 50, spine(6, 3))).metrics["token_time"]
+    answer = ask(body + f"require a: token_time <= {1.01 * limit} s", boxes(6, 50, spine(6, 3)))
+    assert answer.verified and len(answer.plan["replicas"]) == 2
+
+
+def test_a_replicas_own_traffic_is_simulated():
+    adaptive, ecmp = (
+        ask(pinned(tensor=16), "nodes n { type = std.dgx_h100, count = 2 }\n" + spine(1, 1, routing))
+        for routing in ("adaptive", "ecmp")
+    )
+    assert ecmp.metrics["first_token_time"] > adaptive.metrics["first_token_time"] and "max_queue" in ecmp.metrics

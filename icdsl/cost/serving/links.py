@@ -1,6 +1,7 @@
 """What a replica's devices pay to exchange activations."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,13 @@ from icdsl.cost.split import Ints
 
 #: An engine's own all-reduce has each device read all of its peers, and is used among no more than these.
 MOST_DIRECT = 8
+
+
+class Slowness(NamedTuple):
+    """The time that a byte of each traffic took in the simulator, over its price."""
+
+    all_reduce: float = 1
+    onward: float = 1
 
 
 @dataclass(frozen=True)
@@ -22,6 +30,7 @@ class Links:
     direct: Traffic | None = None
     #: Each device to its like in the next stage.
     onward: Traffic | None = None
+    slowness: Slowness = field(default_factory=Slowness)
 
 
 def links_of(network: Network, devices: Ints, layout: Layout) -> Links:

@@ -49,7 +49,8 @@ def step(service: Service, layout: Layout, links: "Links", decodes: Floats, pref
     times["collectives"] += np.outer(counts @ [operator.kind != "head" for operator in distinct], reduction)
     if links.onward:
         # Each device sends its part of the stream, and the next stage gathers them: half of an all-reduce.
-        times["collectives"][:-1] += links.onward.price(stream / layout.tensor) + reduction / 2
+        sent = links.onward.price(links.slowness.onward * stream / layout.tensor)
+        times["collectives"][:-1] += sent + reduction / 2
     times["collectives"][-1] += _all_reduce(VALUE_BYTES * service.model.vocab * decodes, service, layout, links) / 2
 
     kernels = (counts @ [batch.kernels(operator) for operator in distinct])[:, None]
@@ -153,7 +154,7 @@ def _all_reduce(size: Floats, service: Service, layout: Layout, links: "Links") 
     """The faster of the library's and the engine's own, which scatters and gathers in one kernel."""
     if not links.all_reduce:
         return np.zeros_like(size)
-    library, latency = links.all_reduce.price(size), service.engine.reduce_latency
+    library, latency = links.all_reduce.price(links.slowness.all_reduce * size), service.engine.reduce_latency
     if not links.direct or latency is None:
         return library
     passes = 2 * links.direct.price(size * (1 - 1 / layout.tensor))

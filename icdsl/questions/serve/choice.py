@@ -128,6 +128,9 @@ def _corrections(
         yield from ((search, each) for each in _spread_wider(lesson, measured, timely))
     if transfers and (trial.excess or transfers.carried < 1) and not trial.mix.menu.local:
         yield search, Lesson(local=True)
+        leaves = search.problem.leaves
+        if (near := int((leaves == leaves[0]).sum())) < trial.mix.devices:
+            yield search, Lesson(devices=near)
     if slower or not transfers or not trial.excess or not math.isfinite(transfers.mean):
         return
     rate, took = measured.metrics["tokens_per_second"], measured.metrics["transfer_time"]

@@ -134,8 +134,11 @@ class Counting:
             self._one_of("prefill_count", prefills, choices(question.prefill.replicas))
         if self.menu.senders < math.inf:
             self._row("senders", prefills, high=self.menu.senders, why="more would crowd the network")
+        own = self._of("both", "prefill", "decode").items()
+        if self.menu.devices < math.inf:
+            sizes = {at: each.layout.devices for at, each in own}
+            self._row("one_leaf", sizes, high=self.menu.devices, why="more would leave the first leaf")
         if self.menu.spanning < math.inf:
-            own = self._of("both", "prefill", "decode").items()
             wide = {at: 1 for at, each in own if each.pool.footprint(each.layout).unit == "domain"}
             self._row("spanning", wide, high=self.menu.spanning, why="more would crowd the network")
 

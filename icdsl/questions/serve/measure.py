@@ -9,7 +9,7 @@ import numpy as np
 
 from icdsl.answer import Answer, Finding
 from icdsl.base.units import HOURLY, SHARE, TIME, show
-from icdsl.cost.serving.links import links_of
+from icdsl.cost.serving.links import Links, links_of
 from icdsl.cost.serving.replica import Replica
 from icdsl.graphs.arrays import Ints
 from icdsl.questions.fabric import with_costs, with_network
@@ -20,15 +20,16 @@ from icdsl.questions.serve.queueing import Queue, wait
 
 if TYPE_CHECKING:
     from icdsl.questions.serve.traffic import Transfers
+    from icdsl.sim.run import Run
 
 QUEUED = "wait for the network"
 _TRANSFERS = (
     "any prefill replica may send to any decode replica; all begin at one moment, and each cache leaves after its "
     "prefill has ended"
 )
-_COLLECTIVES = (
-    "a replica's own traffic on the fabric is priced by its busiest link under an even spread, and not simulated: "
-    "ECMP's collisions and the switches' queues count only for the cache's transfers"
+_ACTIVATIONS = (
+    "replicas that span scale-up domains all exchange a full step's activations at one moment, and no cache's transfer "
+    "meets that traffic"
 )
 
 
@@ -64,6 +65,8 @@ class Measured:
     #: The first token's time, by cause.
     first_token: dict[str, float]
     transfers: "Transfers | None"
+    #: The run of the replicas' own traffic, if any crosses the fabric.
+    activations: "Run | None"
 
     def first_token_at(self, share: float) -> float:
         """Disaggregated, at this share of the rate, if transfers took no less time than now."""
@@ -81,8 +84,10 @@ class Measured:
             details={**answer.details, **details},
         )
         network = self.problem.network
-        if any(np.ptp(network.topology.device_domain[group.devices], axis=1).any() for group in self.groups):
-            answer = replace(answer, assumptions=(*answer.assumptions, _COLLECTIVES))
+        if self.activations:
+            answer = replace(answer, assumptions=(*answer.assumptions, _ACTIVATIONS))
+            if not self.transfers:
+                return with_network(answer, self.activations)
         if not self.transfers:
             return with_costs(replace(answer, assumptions=(*answer.assumptions, *network.assumptions)), network)
         moved = {
@@ -127,7 +132,7 @@ class Measured:
 
 
 def measure(problem: Problem, plan: Plan, exact: bool = False) -> Measured:
-    groups, transfers = tuple(_groups(problem, plan)), None
+    (groups, activations), transfers = _groups(problem, plan, exact), None
     rate = min(_capacity(groups, "both", "prefill"), _capacity(groups, "both", "decode"))
     if groups[0].role == "both":
         first_token = {"prefill": max(group.first_token_time for group in groups)}
@@ -144,24 +149,37 @@ def measure(problem: Problem, plan: Plan, exact: bool = False) -> Measured:
     }
     if transfers or any(each.metric == "transfer_time" for each in problem.question.requirements):
         metrics["transfer_time"] = float(transfers.slowest.max()) if transfers else 0.0
-    return Measured(problem, groups, metrics | _totals(groups, metrics["tokens_per_second"]), first_token, transfers)
+    metrics |= _totals(groups, metrics["tokens_per_second"])
+    return Measured(problem, groups, metrics, first_token, transfers, activations)
 
 
-def _groups(problem: Problem, plan: Plan) -> Iterator[Group]:
-    """Like replicas exchange their activations at once, so that they share the links that they have in common."""
-    for members, ranks, straddles in _alike(problem, plan):
-        first, pool = members[0], problem.pool_of[ranks[0, 0]]
-        # Replicas that each lie in one scale-up domain have no link in common.
-        spanning = np.ptp(problem.network.topology.device_domain[ranks[0]]) > 0
-        links = links_of(problem.network, ranks if spanning else ranks[0], first.layout)
-        replica = Replica(problem.services[pool], first.layout, links, first.role)
-        load, queue = replica.load(first.concurrency), Queue(replica) if first.role == "prefill" else None
-        rate, took = float(load.requests_per_second[0]), float(load.first_token_time[0])
-        if queue:
-            share = min(first.load or 1, queue.most_load(first.concurrency))
-            rate, took = share * queue.peak, float(queue.latency(share))
-        token_time, peak_memory = load.token_time.item(), load.peak_memory.item()
-        yield Group(members, ranks, pool, replica, rate, took, token_time, peak_memory, queue, straddles)
+def _groups(problem: Problem, plan: Plan, exact: bool) -> tuple[tuple[Group, ...], "Run | None"]:
+    """With the run of those that span scale-up domains. The others have no link in common, so one stands for all."""
+    alike, domains = list(_alike(problem, plan)), problem.network.topology.device_domain
+    layouts, run = [members[0].layout for members, _, _ in alike], None
+    wide = [index for index, (_, ranks, _) in enumerate(alike) if np.ptp(domains[ranks[0]])]
+    links = {
+        index: links_of(problem.network, ranks if index in wide else ranks[0], layouts[index])
+        for index, (_, ranks, _) in enumerate(alike)
+    }
+    if wide:
+        from icdsl.questions.serve.activations import simulate
+
+        found, run = simulate(problem, [(layouts[at], links[at], len(alike[at][0])) for at in wide], exact)
+        links.update(zip(wide, found, strict=True))
+    return tuple(_group(problem, *each, links[index]) for index, each in enumerate(alike)), run
+
+
+def _group(problem: Problem, members: tuple[Placed, ...], ranks: Ints, straddles: bool, links: Links) -> Group:
+    first, pool = members[0], problem.pool_of[ranks[0, 0]]
+    replica = Replica(problem.services[pool], first.layout, links, first.role)
+    load, queue = replica.load(first.concurrency), Queue(replica) if first.role == "prefill" else None
+    rate, took = float(load.requests_per_second[0]), float(load.first_token_time[0])
+    if queue:
+        share = min(first.load or 1, queue.most_load(first.concurrency))
+        rate, took = share * queue.peak, float(queue.latency(share))
+    token_time, peak_memory = load.token_time.item(), load.peak_memory.item()
+    return Group(members, ranks, pool, replica, rate, took, token_time, peak_memory, queue, straddles)
 
 
 def _alike(problem: Problem, plan: Plan) -> Iterator[tuple[tuple[Placed, ...], Ints, bool]]:

@@ -25,6 +25,7 @@ class Menu:
     carried: float = 1.0
     #: The most replicas that are larger than a scale-up domain.
     spanning: float = math.inf
+    devices: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Lesson:
     outflow: float = math.inf
     intake: float = math.inf
     spanning: float = math.inf
+    devices: float = math.inf
 
 
 def menus(tables: Tables, limits: Limits, apart: bool, lesson: Lesson) -> list[Menu]:
@@ -81,7 +83,7 @@ def _apart(tables: Tables, limits: Limits, lesson: Lesson, home: Pool | None) ->
         if (sends := prefill.best(senders & (slack >= allowance), outflow)) != last:
             found = (*(last := sends), *decode.best(receivers & (delay <= allowance), intake))
             carried = tuple(replace(each, rate=each.rate * lesson.carried) for each in found)
-            yield Menu(True, carried, home is not None, lesson.senders, lesson.carried, lesson.spanning)
+            yield Menu(True, carried, home is not None, lesson.senders, lesson.carried, lesson.spanning, lesson.devices)
 
 
 def _ends(problem: Problem, table: Table, limits: Limits, home: Pool | None) -> tuple[Floats, Bools]:

@@ -77,6 +77,7 @@ def _sign(
     clusters = [cluster for name in dict.fromkeys(names) if (cluster := named(Cluster, name, spec))]
     # The spec may trust the very inventory that is now written.
     trusted = [each.inventory for block in spec.declarations.values() for each in domains_in(block)]
+    keys.check_not_public(out)
     check_outputs([out], [*key, *(each for each in inputs_of(spec) if each not in trusted)])
     found = [*spec.warnings, *(each for cluster in clusters for each in _mistakes(cluster))]
     console.show(raise_errors([*found, *(each for file in key for each in keys.exposures(file))]))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from icdsl.answer import Answer
-from icdsl.base.units import BANDWIDTH, BYTES, MONEY_RATE, NUMBER, SHARE, TIME
+from icdsl.base.units import BANDWIDTH, BYTES, HOURLY, MONEY_RATE, NUMBER, SHARE, TIME
 from icdsl.report.charts import Chart, stacked
 from icdsl.report.parts import MOST_ROWS, Section, Table, clipped, factor, figure
 
@@ -49,7 +49,7 @@ def _spanning(jobs: Rows, crossings: Rows) -> Section:
         rest = f" and {len(parts) - _LISTED:,} more domains" if len(parts) > _LISTED else ""
         own = known.get(each["job"], {})
         traffic = [figure(own.get("sent"), BYTES), figure(own.get("step"), TIME), factor(own.get("slowdown"))]
-        traffic.append(figure(own.get("cost"), MONEY_RATE))
+        traffic.append(figure(own["cost"] * HOURLY if own else None, MONEY_RATE))
         rows.append([clipped(each["job"]), ", ".join(parts[:_LISTED]) + rest, *traffic * bool(known)])
     columns = ("job", "copies", *("sent each step", "step", "slowdown", "cost") * bool(known))
     return Section("Jobs that span domains", Table(columns, rows, range(2, len(columns))), brief=6)
@@ -62,7 +62,7 @@ def _links(links: Rows) -> Section:
             figure(each["jobs"]),
             figure(each["rate"], BANDWIDTH),
             figure(each["rate"] / each["bandwidth"], SHARE),
-            figure(each["cost"], MONEY_RATE),
+            figure(each["cost"] * HOURLY, MONEY_RATE),
         ]
         for each in sorted(links, key=lambda each: -each["rate"] / each["bandwidth"])
     ]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from icdsl.base.diagnostics import Diagnostic
-from icdsl.base.units import BYTES, MONEY_RATE, SHARE
+from icdsl.base.units import BYTES, HOURLY, MONEY_RATE, SHARE
 from icdsl.spec.cluster import Cluster
 from icdsl.spec.domain import Domain
 from icdsl.spec.job import LEVELS, Job
@@ -65,7 +65,9 @@ class Allocate(Question):
         "domain_load": Metric("With domains: the share in use of the devices of the busiest.", SHARE),
         "domain_spread": Metric("With domains: that share, less that of the least busy.", SHARE),
         "span_slowdown": Metric("If jobs have traffic: the most that the links between domains slow a job's step."),
-        "transfer_cost": Metric("If jobs have traffic: the price of what they send between domains.", MONEY_RATE),
+        "transfer_cost": Metric(
+            "If jobs have traffic: USD an hour for what they send between domains.", MONEY_RATE, HOURLY
+        ),
         **NETWORK_METRICS,
     }
 

@@ -1,11 +1,14 @@
 """A cluster's nodes one by one, as plain records: what each has, what of that is free, and where it stands."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
 
 from icdsl.base.diagnostics import Diagnostic
 from icdsl.spec.cluster import Node
 from icdsl.spec.device import Device
+
+#: Of a device, for rounding alone.
+_ROUNDING = 1e-6
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +67,7 @@ class Host:
     down: str | None = None
     #: Its declared type, or what is known of its cloud instance type.
     type: Node | None = field(default=None, hash=False)
-    #: The devices that are out of service, and that no job held. None of such a device is free.
+    #: The devices that are out of service, less those whose use had no known owner. None of such a device is free.
     broken: tuple[int, ...] = ()
 
     @property
@@ -79,6 +82,26 @@ class Host:
     def is_busy(self) -> bool:
         """Whether a job holds any of its devices."""
         return min(self.free, default=1) < 1
+
+    def losing(self, devices: Collection[int]) -> "Host":
+        """With these out of service.
+
+        A running job no longer lists them, so that its leaving frees none. Nor can it move, as its size is not known.
+        """
+
+        def kept(tenant: Tenant) -> Tenant:
+            own = tuple(index for index in tenant.devices if index not in devices)
+            return tenant if own == tenant.devices else replace(tenant, devices=own, movable=False)
+
+        def is_accounted_for(index: int) -> bool:
+            return self.free[index] + sum(each.share for each in self.running if index in each.devices) > 1 - _ROUNDING
+
+        return replace(
+            self,
+            free=tuple(0.0 if index in devices else share for index, share in enumerate(self.free)),
+            running=tuple(map(kept, self.running)),
+            broken=tuple(sorted({*self.broken, *filter(is_accounted_for, devices)})),
+        )
 
     def untolerated(self, tolerations: Iterable[str]) -> tuple[str, ...]:
         """The taints that keep a task away. A toleration is "*", or a taint less its value, its effect or both.

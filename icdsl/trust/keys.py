@@ -74,6 +74,16 @@ def read_private(path: Path) -> Ed25519PrivateKey:
     raise refusal("bad-key", f"`{path}` is not an Ed25519 private key without a passphrase", _MAKE_ONE)
 
 
+def check_not_public(output: Path) -> None:
+    """Raises SpecError if it is a public key, which no command could write again."""
+    try:
+        found = output.is_file() and read_public(output)
+    except (SpecError, OSError):
+        return
+    if found:
+        raise refusal("key-exists", f"cannot write `{output}`: it is a public key", "choose another name")
+
+
 def exposures(path: Path) -> Iterator[Diagnostic]:
     """A warning if a private key's file is open to others."""
     if os.name == "posix" and path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO):

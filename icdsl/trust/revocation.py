@@ -6,7 +6,6 @@ from dataclasses import replace
 from icdsl.answer import Finding
 from icdsl.readers.survey import counted
 from icdsl.spec.domain import Domain
-from icdsl.spec.hosts import Host, Tenant
 from icdsl.trust.holdings import Holding, Resource
 from icdsl.trust.identifiers import every_node, lineage, of_device
 
@@ -44,21 +43,10 @@ def without_revoked(domain: Domain, holdings: tuple[Holding, ...]) -> tuple[tupl
                 devices.add(index)
         if whole:
             return replace(resource, host=replace(host, down=REVOKED))
-        return replace(resource, host=_without(host, devices)) if devices else resource
+        return replace(resource, host=host.losing(devices)) if devices else resource
 
     kept = tuple(replace(each, resources=tuple(left(each, one) for one in each.resources)) for each in holdings)
     return kept, [_finding(identifier, *counts) for identifier, counts in covered.items()]
-
-
-def _without(host: Host, devices: set[int]) -> Host:
-    """A running job no longer lists them, so that its leaving frees none. Nor can it move, as its size is not known."""
-
-    def kept(tenant: Tenant) -> Tenant:
-        own = tuple(index for index in tenant.devices if index not in devices)
-        return tenant if own == tenant.devices else replace(tenant, devices=own, movable=False)
-
-    free = tuple(0.0 if index in devices else share for index, share in enumerate(host.free))
-    return replace(host, free=free, running=tuple(map(kept, host.running)))
 
 
 def _finding(identifier: str, nodes: int, devices: int) -> Finding:

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,9 @@ import pytest
 import icdsl
 from icdsl.exports import kubernetes, slurm
 from icdsl.questions.allocate import relaxation, search
+from icdsl.questions.allocate.tenancy import has_unnamed_use
 from icdsl.report import domains
+from icdsl.spec.hosts import DeviceType, Host
 
 ROOT = Path(__file__).parents[2]
 
@@ -132,7 +135,14 @@ def test_traffic_between_domains_is_timed_and_priced():
     """Two members send 1 GB each way: 1 s, and two latencies."""
     answer = plan(SENDER % "a", east=LINK)
     assert answer.metrics["span_slowdown"] == pytest.approx(2.1) and "job-spans" in codes(answer)
-    assert answer.metrics["transfer_cost"] == pytest.approx(2 * 0.02 / 2.1)
+    assert (
+        answer.metrics["transfer_cost"]
+        == pytest.approx(2 * 0.02 / 2.1 * 3600)
+        == answer.details["crossings"][0]["cost"]
+    )
+    for most, holds in ((69, True), (68, False)):
+        asked = spec(SENDER % "a", f"require cheap: transfer_cost <= {most} USD/h", east=LINK)
+        assert icdsl.plan(asked).answers["q"].verified == holds
     assert plan(SENDER % "a").metrics["span_slowdown"] == 1
     assert "span_slowdown" not in plan(SENDER.replace(", compute = 1 s", "") % "a", east=LINK).metrics
     titles = [section.title for section in domains.sections(answer)]
@@ -270,3 +280,8 @@ def test_the_example_and_its_stored_plan():
     assert icdsl.plan(icdsl.load(ROOT / "specs/domains.icn")).answers["pooled"].metrics["value"] == 337
     answer = icdsl.verify(icdsl.load(stored / "domains.icn"), stored / "domains.json").answers["pooled"]
     assert answer.verified and (answer.metrics["value"], answer.metrics["spanning"]) == (337, 2)
+
+
+def test_use_with_no_owner_is_still_seen_when_its_device_is_lost():
+    host = Host("n", devices=(DeviceType("gpu"),) * 2, free=(0.5, 1))
+    assert has_unnamed_use(host.losing({0, 1})) and not has_unnamed_use(replace(host, free=(1, 1)).losing({0}))

@@ -172,3 +172,13 @@ def test_a_name_that_no_segment_can_hold(world):
     world.trust(rest=queue(2, 8))
     placements = world.plan().answer["plan"]["placements"]
     assert [world.resolve(each["identifiers"][0]).json["place"]["node"] for each in placements] == ["rack 1", "rack:1"]
+
+
+@pytest.mark.parametrize(("account", "admitted"), [("t", 1), ("stranger", 0)])
+@pytest.mark.parametrize("device", [0, 7])
+def test_a_revoked_device_is_no_stranger_to_an_isolated_team_and_hides_none(world, account, admitted, device):
+    running = f'running r {{ node = "dgx-0", devices = [0], share = 50 %, account = "{account}" }}'
+    world.sign(f"cluster hall {{ nodes dgx {{ type = std.dgx_h100, count = 1 }}, {running} }}")
+    asked = 'job j { tasks w { devices = 2 }, account = "t" }\nallocate q { jobs = [j], on = [east], isolate = ["t"] }'
+    world.trust(f'{KEYS}, revoked = ["{EAST}/node/dgx-0/gpu/{device}"]', asked)
+    assert world.plan().answer["metrics"]["admitted"] == admitted

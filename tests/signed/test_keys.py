@@ -105,3 +105,8 @@ def test_a_key_is_rotated_without_a_gap(world):
     assert accepted_by() == [True, True, True]
     world.sign(flags="--key other.key --version 5")
     assert accepted_by() == [False, True, True]
+
+
+def test_an_inventory_does_not_replace_a_public_key(world):
+    assert world.run(f"{SIGN} --key east.key --out east.pub --json").refusals == ["key-exists"]
+    assert world.plan().answer["verified"]

@@ -15,6 +15,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from icdsl.base.budget import Budget
+from icdsl.base.units import HOURLY
 from icdsl.graphs.model import VALUE_BYTES
 from icdsl.questions.allocate.problem import Placement, Problem
 from icdsl.questions.allocate.speed import homes_of
@@ -159,7 +160,7 @@ def _share(problem: Problem, crossings: Sequence[Crossing], hops: list[Hop], bud
 
 
 def tables(problem: Problem, crossings: Sequence[Crossing]) -> dict[str, list[dict[str, Any]]]:
-    """A row for each job, and for each direction of a link that carries any. Rates and costs are per second."""
+    """A row for each job, and for each direction of a link that carries any. A cost is in USD an hour."""
     jobs, links = [], dict[Hop, dict[str, Any]]()
     for each in crossings:
         cost = 0.0
@@ -167,9 +168,9 @@ def tables(problem: Problem, crossings: Sequence[Crossing]) -> dict[str, list[di
             blank = {"from": hop[0], "to": hop[1], "bandwidth": link.bandwidth, "rate": 0.0, "cost": 0.0, "jobs": 0}
             row = links.setdefault(hop, blank)
             row["rate"] += size / each.step
-            row["cost"] += size / each.step * link.price
+            row["cost"] += (hourly := size / each.step * link.price / HOURLY)
             row["jobs"] += 1
-            cost += size / each.step * link.price
+            cost += hourly
         times = {"local": each.local, "step": each.step, "slowdown": each.step / each.local if each.local else None}
         jobs.append({"job": each.job, "sent": math.fsum(each.exchange.sent.values()), **times, "cost": cost})
     return {"crossings": jobs, "links": list(links.values())}

@@ -7,7 +7,7 @@ from typing import Any
 
 from icdsl.answer import Answer, Finding
 from icdsl.base.budget import Budget
-from icdsl.base.units import MONEY_RATE, SHARE, show
+from icdsl.base.units import HOURLY, MONEY_RATE, SHARE, show
 from icdsl.questions.allocate.problem import Placement, Plan, Problem, Site
 from icdsl.questions.cluster import UNKNOWN_TRAFFIC, validate_network
 from icdsl.questions.options import Options
@@ -95,7 +95,7 @@ def _across(problem: Problem, jobs: list[tuple[Job, list[Placement]]], answer: A
             "warning",
             "job-spans",
             f"`{row['job']}` spans domains, which makes its step {show(row['slowdown'] - 1, SHARE)} longer"
-            + f" and costs {show(row['cost'], MONEY_RATE)}" * bool(row["cost"])
+            + f" and costs {show(row['cost'] * HOURLY, MONEY_RATE)}" * bool(row["cost"])
             + '; `within = "domain"` would forbid that',
         )
         for row in slowed[:_MOST_WARNINGS]

@@ -74,17 +74,10 @@ def _without(host: Host, tenants: Sequence[Tenant]) -> Host:
 
 
 def _damaged(host: Host, devices: set[int | None]) -> Host:
-    """None stands for the whole node. A running job on a lost device stays, and no longer lists it."""
+    """None stands for the whole node."""
     if not devices or None in devices:
         return replace(host, down=host.down or FAILED) if devices else host
-    running = tuple(
-        each if own == each.devices else replace(each, devices=own, movable=False)
-        for each in host.running
-        for own in [tuple(at for at in each.devices if at not in devices)]
-    )
-    free = tuple(0.0 if at in devices else share for at, share in enumerate(host.free))
-    broken = tuple(at for at in range(len(free)) if at in devices or at in host.broken)
-    return replace(host, free=free, running=running, broken=broken)
+    return host.losing({at for at in devices if at is not None})
 
 
 def _all_hosts(sites: Iterable[Site]) -> Iterable[Host]:

@@ -127,12 +127,16 @@ def quantity(value: float, dimension: Dimension, choices: tuple[str, ...] = ()) 
 
     >>> quantity(5e10, units.BANDWIDTH), quantity(0.985, units.SHARE), quantity(4096.0, units.BYTES)
     ('400 Gb/s', '98.5 %', '4 KiB')
+    >>> quantity(0.0, units.BYTES), quantity(0.0, units.TIME)
+    ('0 B', '0 s')
     """
     if dimension == units.TIME and value and not value % 60:
         choices = ("min",) if value % 3600 else ("h",)
     choices = choices or _UNITS.get(dimension) or (units.usual_unit(dimension),)
     fitting = [unit for unit in choices if measure(f"1 {unit}")[0] <= abs(value) * (1 + 1e-12)]
-    spellings = [_spelling(value, unit) for unit in fitting or [choices[-1 if value else 0]]]
+    spellings = [
+        _spelling(value, unit) for unit in fitting or [choices[-1 if value or dimension == units.BYTES else 0]]
+    ]
     if dimension == units.BYTES:
         return min(spellings, key=lambda spelling: ("." in spelling, len(spelling)))
     return spellings[0]

@@ -6,11 +6,10 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from icdsl.base.data import DATA
 from icdsl.base.diagnostics import Diagnostic, Span
 from icdsl.lang.modules import Definition, Module, Unusable, catalogue_module
+from icdsl.spec.authorship import CATALOGUE
 
-_FOLDER = DATA / "specs" / "std"
 #: A declaration starts its line, and whatever is inside it is indented. A test holds the catalogue to that.
 _HEADING = re.compile(r"^\w+ +(\w+)", re.MULTILINE)
 
@@ -25,7 +24,7 @@ def _module(path: Path) -> Module:
 @cache
 def index() -> Mapping[str, Path]:
     """The file that declares each name."""
-    files = sorted(_FOLDER.glob("*.icn"))
+    files = sorted(CATALOGUE.glob("*.icn"))
     return {name: path for path in files for name in _HEADING.findall(path.read_text(encoding="utf-8"))}
 
 
@@ -41,6 +40,6 @@ def find(name: str) -> Definition | Module | Unusable | None:
 def seen_from(heading: Span, diagnostic: Diagnostic) -> Diagnostic:
     """A diagnostic that points into the catalogue, moved to the heading of the user's block that ran into it."""
     span = diagnostic.span
-    if span is None or Path(span.file).parent != _FOLDER or Path(heading.file).parent == _FOLDER:
+    if span is None or Path(span.file).parent != CATALOGUE or Path(heading.file).parent == CATALOGUE:
         return diagnostic
     return replace(diagnostic, span=heading, related=(*diagnostic.related, (span, "it takes this from the catalogue")))

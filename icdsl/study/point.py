@@ -97,7 +97,7 @@ def _laid_out(files: Mapping[str, str]) -> dict[str, Path]:
     folders: dict[Path, dict[str, str]] = {}
     for path, digest in files.items():
         folders.setdefault(Path(path).parent, {})[path] = digest
-    copies = {}
+    copies: dict[str, Path] = {}
     for members in folders.values():
         folder = _shelf() / hashlib.sha256(ascii(members).encode()).hexdigest()
         if not folder.exists():

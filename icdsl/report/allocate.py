@@ -73,13 +73,15 @@ def _admitted(placements: Rows, slowed: Rows) -> Section:
     for placement in placements:
         jobs[placement["job"]].append(placement)
     speeds = {each["job"]: f"{figure(each['speed'], SHARE)} on {clipped(each['type'])}" for each in slowed}
+    homes = Counter(node for _, node in {(each["cluster"], each["node"]) for each in placements})
     rows = []
     for name, own in jobs.items():
         nodes: dict[tuple[str, str], dict[str, Any]] = {}
         for each in own:
             nodes.setdefault((each["cluster"], each["node"]), {**each, "devices": []})["devices"] += each["devices"]
         devices = sum(len(each["devices"]) * each["share"] for each in own)
-        row = [clipped(name), figure(len(own)), figure(devices), _some(list(map(_place, nodes.values())))]
+        places = [f"{cluster}:" * (homes[node] > 1) + _place(each) for (cluster, node), each in nodes.items()]
+        row = [clipped(name), figure(len(own)), figure(devices), _some(places)]
         rows.append(row + [speeds.get(name, "full")] * bool(speeds))
     table = Table(("job", "copies", "devices", "where", *["speed"] * bool(speeds)), rows, {1, 2})
     return Section("Admitted", table, brief=10)

@@ -225,3 +225,12 @@ def test_params_keep_their_units():
     for each in (result, icdsl.plan(spec, cancel=lambda: True), icdsl.verify(spec, result)):
         said = dict(sheet("cut", Result.from_dict(each.to_dict()).answers["cut"]).standing)["Params"]
         assert said == "speed = 200 Gb/s, waits = [1 ms, 2 s], n = 4, link = std.roce"
+
+
+def test_a_node_whose_name_two_clusters_share_is_shown_with_its_cluster():
+    spec = icdsl.loads("""
+        cluster east { nodes dgx { type = std.dgx_h100, count = 1 } }
+        cluster west extends east {}
+        job j { tasks w { count = 2, devices = 8 } }
+        allocate q { jobs = [j], on = [east, west] }""")
+    assert "east:dgx-0/0-7, west:dgx-0/0-7" in summary(icdsl.plan(spec), colour=False)

@@ -12,6 +12,7 @@ from icdsl.base.budget import Budget
 from icdsl.questions.allocate.check import Audit
 from icdsl.questions.allocate.problem import Plan
 from icdsl.questions.allocate.question import problem_of
+from icdsl.questions.allocate.resilience.cover import Cover
 from icdsl.questions.allocate.resilience.losses import Losses, copy_of
 from icdsl.questions.allocate.resilience.records import Unit, repairs_in
 from icdsl.report import resilience as report
@@ -225,6 +226,31 @@ def test_a_job_is_not_promised_a_speed_that_one_loss_would_take(fields, tmp_path
 def test_with_no_time_there_is_no_plan_rather_than_an_unprotected_one():
     found = icdsl.plan(icdsl.loads(text(whole(4), 'survive = "node"')), cancel=lambda: True).answers["q"]
     assert (found.status, found.plan, found.verified) == ("unknown", {}, False)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_search_that_is_stopped_keeps_the_jobs_that_have_their_repairs(seed, monkeypatch):
+    rng, left, repair = random.Random(seed), [], Cover.repair
+    sizes = ((rng.choice((1, 1, 2, 3)), rng.choice((2, 4, 8))) for _ in range(14))
+    jobs = {f"j{at}": f"tasks w {{ count = {count}, devices = {each} }}" for at, (count, each) in enumerate(sizes)}
+    spec, kept = icdsl.loads(text(jobs, 'survive = "node"', nodes=12)), []
+    monkeypatch.setattr(Cover, "repair", lambda *args: (repair(*args), left.append(left.pop() - 1))[0])
+    for repairs in (2, 4, 6):
+        left[:] = [repairs]
+        result = icdsl.plan(spec, cancel=lambda: left[0] <= 0)
+        if (found := result.answers["q"]).plan:
+            assert found.stopped == "cancelled" and icdsl.verify(spec, result).answers["q"].verified
+            kept += [found.metrics["admitted"]] * any(each.code == "protection-cut-short" for each in found.findings)
+    assert kept and min(kept) > 0
+
+
+@pytest.mark.parametrize("stored", [10, 9, 0, 11])
+def test_an_edited_worth_cannot_hide_the_cost_of_protection(stored):
+    spec, result = planned(whole(4), 'survive = "node", require cheap: protection_cost <= 5 %')
+    (document := result.to_dict())["answers"]["q"]["plan"]["unprotected_worth"] = stored
+    found = icdsl.verify(spec, document).answers["q"]
+    assert not found.verified and found.metrics["protection_cost"] == pytest.approx(0.1)
+    assert any(each.code == "stale-worth" for each in found.findings) == (stored != 10)
 
 
 THREE = saved(j0=[(0, ALL)], j1=[(1, ALL)], j2=[(2, ALL)])

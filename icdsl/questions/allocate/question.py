@@ -133,6 +133,10 @@ def evaluate(question: Allocate, answer: Answer, options: Options, budget: Budge
     answer = replace(
         answer, metrics=audit.metrics(), findings=tuple(findings), details=details, facts=facts(stated, plan)
     )
+    if question.survive and answer.objective is None:
+        from icdsl.questions.allocate.resilience.unprotected import with_credible_worth
+
+        answer = with_credible_worth(problem, plan, answer)
     if question.survive or question.previous:
         from icdsl.questions.allocate.resilience.check import with_repairs
 

@@ -1,6 +1,7 @@
 """A repair for each class of loss under one plan."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from icdsl.questions.allocate.packing import Packing
@@ -19,7 +20,7 @@ _MILP_SHARE = 0.05
 
 
 class OutOfTimeError(Exception):
-    """A plan is not protected until the last class has its repair, so nothing of the work is of use."""
+    """Time ran out, or the run was cancelled, before the last class had its repair."""
 
 
 class Cover:
@@ -100,6 +101,29 @@ class Cover:
                     place = problem.host_sites[new.node].name, problem.hosts[new.node].name, new.devices
                     yield Shift(problem.jobs[job].name, tasks.name, number, *place)
 
+    def salvaged(self, repairs: Sequence[Repair]) -> tuple[Packing, list[Repair]]:
+        """The plan less each job on a unit that these do not repair, and their moves of the jobs that are left."""
+        packing, losses, level = self._packing.copy(), self._losses, self._losses.level
+        numbers = {job.name: at for at, job in enumerate(self._problem.jobs)}
+        while True:
+            loaded = dict.fromkeys(losses.loaded())
+            # To drop a job may make units differ that were alike.
+            repairs = [
+                replace(
+                    each,
+                    alike=_still_alike(losses, each),
+                    moves=tuple(move for move in each.moves if move.job in losses.of),
+                )
+                for each in repairs
+            ]
+            covered = {Unit(each.lost.cluster, name) for each in repairs for name in (each.lost.name, *each.alike)}
+            nodes = (node for unit in loaded if unit not in covered for node in losses.nodes[unit])
+            if not (bare := dict.fromkeys(each.job for node in nodes for each in losses.on.get(node, ()))):
+                return packing, [each for each in repairs if each.lost in loaded]
+            for job in bare:
+                packing.release(numbers[job])
+            losses = Losses(self._problem, (e for job, own in losses.of.items() if job not in bare for e in own), level)
+
     def repairs(self, first: Sequence[Unit] = ()) -> list[Repair] | Unit:
         """Of all classes; or a unit that has none. The classes of the units in `first` are tried first."""
         found = []
@@ -108,3 +132,8 @@ class Cover:
                 return units[0]
             found.append(repair)
         return found
+
+
+def _still_alike(losses: Losses, repair: Repair) -> tuple[str, ...]:
+    signature = losses.signature(repair.lost) if repair.alike else None
+    return tuple(name for name in repair.alike if losses.signature(Unit(repair.lost.cluster, name)) == signature)

@@ -1,6 +1,5 @@
 """A protected plan, or a repaired one, as an answer."""
 
-import math
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
@@ -20,6 +19,7 @@ from icdsl.questions.allocate.resilience.cover import Cover, OutOfTimeError
 from icdsl.questions.allocate.resilience.records import Repair, read_previous
 from icdsl.questions.allocate.resilience.reserve import Frailties, Guarded
 from icdsl.questions.allocate.resilience.seating import mode_of
+from icdsl.questions.allocate.resilience.unprotected import filled_worth, worth
 from icdsl.questions.allocate.room import Policy
 from icdsl.questions.allocate.shapes import Shapes
 from icdsl.readers.survey import counted
@@ -38,21 +38,20 @@ def protected(answer: Answer, guarded: Guarded, frailties: Frailties, plain: Pac
         if frailties.modes.get(kind) == ():
             reason = f"it could not run if `{frailties.units[kind].name}` were lost, even with no other job"
             return _refusal(refusal, "single-point", reason, "add nodes that it can use, or leave out `survive`")
-        return _kept_spare(refusal, packing, numbers[refusal.job])
+        return refusal if guarded.cut_short else _kept_spare(refusal, packing, numbers[refusal.job])
 
     plan = Plan.from_dict(answer.plan)
     stored = replace(plan, refused=tuple(map(explained, plan.refused))).to_dict()
     stored["repairs"] = [each.to_dict() for each in guarded.repairs]
     if plain:
-        stored["unprotected_worth"] = max(_worth(plain), _worth(packing))
+        stored["unprotected_worth"] = max(worth(plain), filled_worth(packing))
     empty = guarded.spare & (packing.room.arrays()[0] >= shapes.hardware.cpus)
     empty &= packing.room.volume >= shapes.hardware.free.sum(axis=1)
     spares = [{"cluster": problem.host_sites[at].name, "node": problem.hosts[at].name} for at in np.flatnonzero(empty)]
-    return replace(answer, plan=stored, details={**answer.details, "protection": {"spares": spares}})
-
-
-def _worth(packing: Packing) -> float:
-    return math.fsum(held.mode.worth for held in packing.held.values())
+    details = {**answer.details, "protection": {"spares": spares}}
+    message = "the search was stopped before each class of loss had a repair, so the jobs that lack one are left out"
+    cut = (Finding("warning", "protection-cut-short", message),) * guarded.cut_short
+    return replace(answer, plan=stored, details=details, findings=(*answer.findings, *cut))
 
 
 def _refusal(old: Refusal, code: str, reason: str, remedy: str, conflict: tuple[str, ...] = ("survive",)) -> Refusal:
@@ -94,7 +93,7 @@ def recovered(
     old, packing = set(anchors.numbers), kept.copy()
     kinds = [replace(kind, jobs=[job for job in kind.jobs if job not in old]) for kind in ordered(shapes, "dense")]
     fill(packing, kinds, cast(Policy, question.prefer))
-    repairs, plain = None, _worth(packing)
+    repairs, plain = None, worth(packing)
     if question.survive:
         packing, repairs = _covered(shapes, kept, packing, purse, solver)
     budget.report("explaining the refusals")
@@ -152,11 +151,11 @@ def _standing(problem: Problem, anchors: Anchors, found: Recovered, budget: Budg
     for job, number in enumerate(anchors.numbers):
         own = problem.jobs[number]
         tier = tiers.setdefault(own.priority, dict.fromkeys(("priority", "before", "kept", "bound", "baseline"), 0))
-        tier["priority"], worth = own.priority, worth_of(problem, own)
-        tier["before"] += worth
-        tier["kept"] += worth * (job in best.held)
-        tier["baseline"] += worth * (job in found.baseline.held)
-        if worth:
+        tier["priority"], whole = own.priority, worth_of(problem, own)
+        tier["before"] += whole
+        tier["kept"] += whole * (job in best.held)
+        tier["baseline"] += whole * (job in found.baseline.held)
+        if whole:
             tier["bound"] = float(tops[best.kind(job).goal])
     findings = []
     if not closed:

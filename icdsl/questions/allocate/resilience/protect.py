@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 
 from icdsl.questions.allocate.formulation import size_of
-from icdsl.questions.allocate.greedy import fill, in_turn, ordered
+from icdsl.questions.allocate.greedy import in_turn, ordered
 from icdsl.questions.allocate.hardware import Flags, Floats
 from icdsl.questions.allocate.packing import ROUNDING, Packing
 from icdsl.questions.allocate.problem import Problem
@@ -37,26 +37,26 @@ def hardware_losses(problem: Problem) -> list[list[int]]:
 
 
 class Protection:
-    """`best` and `baseline` are None if time ran out before a plan was protected."""
+    """`best` and `baseline` are None if time ran out before any job was protected."""
 
     def __init__(self, problem: Problem, budget: Purse, solver: str) -> None:
         self.shapes, self._budget, self._solver = Shapes(problem), budget, solver
         self.frailties = Frailties(self.shapes)
         self.best: Guarded | None = None
         self.baseline: Guarded | None = None
-        self._plain: Packing | None = None
+        #: The best plan that was found with no protection.
+        self.plain: Packing | None = None
         self.method = "first fit"
         #: Bounds on each goal, which hold for the plans that reach these levels in the goals before it.
         self._proofs: list[tuple[Floats, Floats]] = []
         self._units: list[float] = []
 
     def run(self) -> None:
-        work = self._budget.work
+        work, first = self._budget.work, self._reserve(gather=True)
         with suppress(OutOfTimeError):
-            first = self._reserve(gather=True)
             self.best = self.baseline = first.guard(in_turn(self.shapes, "first"))
             plain = self._search(self.shapes, 0.25, bounding=True)
-            self._plain, reserve = plain.best, self._reserve(gather=True)
+            self.plain, reserve = plain.best, self._reserve(gather=True)
             self._offer(reserve.guard(plain.best), plain.method)
             # So far only the spares are known. The search around them deserves the work of a question of its own, and
             # runs even if first fit is as good, since that heeds no `prefer`.
@@ -65,13 +65,8 @@ class Protection:
             for step in (self._bound, self._solve, self._scatter, self._top_up, self._bound):
                 if self._is_open() and not self._budget.cancelled() and self._budget.time_left:
                     step(reserve, plain)
-
-    def unprotected(self) -> Packing | None:
-        """The best plan that is known with no protection, which may be `best` with its spares filled."""
-        if not self.best or not self._plain:
-            return None
-        filled = fill(self.best.packing.copy(), ordered(self.shapes, "dense"), "packed")
-        return filled if filled.beats(self._plain) else self._plain
+        if not self.best:
+            self.best = self.baseline = first.salvaged()
 
     def _reserve(self, *, gather: bool) -> Reserve:
         return Reserve(self.frailties, self._budget, self._solver, gather=gather)

@@ -28,14 +28,14 @@ def _protect(problem: Problem, options: Options, purse: Purse, budget: Budget) -
     search = Protection(problem, purse, options.solver)
     search.run()
     if not search.best or not search.baseline:
-        finding = Finding("error", "no-plan", "the search was stopped before each class of loss had a repair")
+        finding = Finding("error", "no-plan", "the search was stopped before any job had a repair for each loss")
         return Answer(question="allocate", status="unknown", findings=(finding,), assumptions=problem.assumptions)
     proviso = f", given that they outlive the loss of any {problem.question.survive}"
     answer = answer_of(search.best.packing, search.bounds(), search.baseline.packing, budget, proviso=proviso)
     if not answer.baseline:
         return answer
     answer = replace(answer, method=search.method, baseline=replace(answer.baseline, name="first fit with spares"))
-    return protected(answer, search.best, search.frailties, search.unprotected())
+    return protected(answer, search.best, search.frailties, search.plain)
 
 
 def _recover(problem: Problem, options: Options, purse: Purse, budget: Budget) -> Answer:

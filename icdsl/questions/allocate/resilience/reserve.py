@@ -54,6 +54,8 @@ class Guarded:
     packing: Packing
     repairs: list[Repair]
     spare: Flags
+    #: Whether jobs were left out only because there was no time to find their repairs.
+    cut_short: bool = False
 
 
 class Reserve:
@@ -65,6 +67,8 @@ class Reserve:
         self.spare: Flags = np.zeros(self._shapes.hardware.count, bool)
         #: Whether `gather` came to matter.
         self.zoned = False
+        #: The round of `guard` that has found most repairs.
+        self._furthest: tuple[Cover, list[Repair]] | None = None
 
     def shapes(self) -> Shapes:
         return barred(self._frailties.sturdy(), self.spare)
@@ -84,11 +88,20 @@ class Reserve:
                     break
                 repairs.append(repair)
                 passed.update(units)
+                if not self._furthest or len(repairs) > len(self._furthest[1]):
+                    self._furthest = cover, repairs
             else:
                 return Guarded(packing, repairs, self.spare.copy())
 
+    def salvaged(self) -> Guarded | None:
+        """After `guard` ran out of time: the jobs whose every loss has a repair so far, if there are any."""
+        if not self._furthest:
+            return None
+        packing, repairs = self._furthest[0].salvaged(self._furthest[1])
+        return Guarded(packing, repairs, self.spare.copy(), cut_short=True) if repairs else None
+
     def _make_room(self, cover: Cover, unit: Unit) -> Packing:
-        lost, packing = np.zeros_like(self.spare), cover.mender.packing
+        lost, packing = np.zeros_like(self.spare), cover.mender.packing.copy()
         lost[cover.nodes(unit)] = True
         if self._frailties.learn(cover.stuck, unit, lost):
             for job in [job for job, held in packing.held.items() if not self._may_keep(job, held.mode)]:

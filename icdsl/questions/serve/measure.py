@@ -221,7 +221,8 @@ def _first_token(groups: Sequence[Group], rate: float, transfers: "Transfers") -
         if group.queue:
             own = share * group.rate
             load = own / group.queue.peak
-            parts.append((group.queue.latency(load), max(0, wait(transfers.load, own) - wait(load, own))))
+            queued = max(0.0, float(wait(transfers.load, own) - wait(load, own)))
+            parts.append((float(group.queue.latency(load)), queued))
             senders.append(len(group.members))
     times = np.column_stack((np.repeat(parts, senders, axis=0), transfers.slowest))
     prefill, queued, transfer = times[times.sum(1).argmax()].tolist()

@@ -124,7 +124,8 @@ def _corrections(
         yield replace(search, tables=replace(search.tables, placed={**search.tables.placed, **slower})), lesson
         if fewer := _fewer_spanning(measured):
             yield search, replace(lesson, spanning=fewer)
-    if transfers and timely and (transfers.carried < 1 - OVERRULE or measured.first_token[QUEUED] > 0 < trial.excess):
+    queued = trial.excess and measured.first_token.get(QUEUED)
+    if transfers and timely and (transfers.carried < 1 - OVERRULE or queued):
         yield from ((search, each) for each in _spread_wider(lesson, measured, timely))
     if transfers and (trial.excess or transfers.carried < 1) and not trial.mix.menu.local:
         yield search, Lesson(local=True)
@@ -149,7 +150,8 @@ def _corrections(
 def _fewer_spanning(measured: Measured) -> int:
     """Of the replicas that are larger than a domain: those that lie under one leaf or, if all or none do, half."""
     wide = [each for each in measured.groups if each.pool.footprint(each.replica.layout).unit == "domain"]
-    count, inside = (sum(len(each.members) for each in own) for own in (wide, (e for e in wide if not e.straddles)))
+    count = sum(len(each.members) for each in wide)
+    inside = sum(len(each.members) for each in wide if not each.straddles)
     return inside if 0 < inside < count else count // 2
 
 

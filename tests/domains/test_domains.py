@@ -9,8 +9,11 @@ from pathlib import Path
 import pytest
 
 import icdsl
+from icdsl.base.budget import Budget
 from icdsl.exports import kubernetes, slurm
-from icdsl.questions.allocate import relaxation, search
+from icdsl.questions.allocate import relaxation, search, shapes
+from icdsl.questions.allocate.packing import Packing
+from icdsl.questions.allocate.question import problem_of
 from icdsl.questions.allocate.tenancy import has_unnamed_use
 from icdsl.report import domains
 from icdsl.spec.hosts import DeviceType, Host
@@ -285,3 +288,11 @@ def test_the_example_and_its_stored_plan():
 def test_use_with_no_owner_is_still_seen_when_its_device_is_lost():
     host = Host("n", devices=(DeviceType("gpu"),) * 2, free=(0.5, 1))
     assert has_unnamed_use(host.losing({0, 1})) and not has_unnamed_use(replace(host, free=(1, 1)).losing({0}))
+
+
+def test_the_bound_does_not_round_a_task_down_into_a_node_that_is_too_small(monkeypatch):
+    monkeypatch.setattr(shapes, "_MOST_ITEMS", 2)
+    sizes = {"a": (15.5, 1), "b": (16, 1), "c": (16.5, 100)}
+    jobs = "\n".join(f"job {name} {{ tasks t {{ cpus = {cpus} }}, value = {v} }}" for name, (cpus, v) in sizes.items())
+    empty = Packing(shapes.Shapes(problem_of(spec(jobs).declarations["q"], Budget())))
+    assert relaxation.Relaxation(empty, empty.room).bound([0], Budget()) == pytest.approx(2)

@@ -7,7 +7,7 @@ from typing import Any
 
 from icdsl.base.units import BYTES, NUMBER, show
 from icdsl.questions.allocate.problem import Placement, Plan, Problem
-from icdsl.questions.allocate.tenancy import are_rivals, guarded_teams, has_unnamed_use
+from icdsl.questions.allocate.tenancy import has_unnamed_use
 from icdsl.spec import Job
 
 #: A sum may pass its limit by this share, or by this part of a core or a device, for rounding alone.
@@ -111,8 +111,13 @@ class Accounts:
 
 def rival_faults(problem: Problem, plan: Plan) -> Iterator[tuple[str, str]]:
     """Running jobs that share a node already are no fault of the plan, unless one of them has moved there."""
-    if not guarded_teams(problem.question):
+    alone, apart = set(problem.question.isolate), [set(each.teams) for each in problem.question.separate]
+    if not alone and not apart:
         return
+
+    def clash(pair: set[str | None]) -> bool:
+        return len(pair) == 2 and (not alone.isdisjoint(pair) or any(pair <= teams for teams in apart))
+
     teams = {job.name: job.team for job in problem.jobs}
     comers: dict[int, dict[str | None, str]] = defaultdict(dict)
     gone = set()
@@ -130,7 +135,7 @@ def rival_faults(problem: Problem, plan: Plan) -> Iterator[tuple[str, str]]:
         present = {each.account: f"`{each.name}`" for each in host.running if (node, each.name) not in gone} | new
         if has_unnamed_use(host):
             present.setdefault(None, "jobs that the inventory does not name")
-        pairs = ((one, other) for one in new for other in present if are_rivals(problem.question, one, other))
+        pairs = ((one, other) for one in new for other in present if clash({one, other}))
         if pair := next(pairs, None):
             one, other = (f"{present[team]} of " + (f"the team `{team}`" if team else "no team") for team in pair)
             yield "rival-tenant", f"{one} must not share `{host.name}` with {other}"

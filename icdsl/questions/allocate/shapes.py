@@ -5,7 +5,8 @@ Like jobs are one *kind*. A kind can run in one of its *modes*: on a type of dev
 """
 
 import math
-from collections import defaultdict
+from bisect import bisect_left
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,7 +15,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from icdsl.questions.allocate.borders import ABROAD, Borders
-from icdsl.questions.allocate.hardware import ANYWHERE, NOBODY, PLENTY, WHOLE, Flags, Floats, Hardware, Need, need_of
+from icdsl.questions.allocate.hardware import (
+    ANYWHERE,
+    NOBODY,
+    PLENTY,
+    WHOLE,
+    Flags,
+    Floats,
+    Hardware,
+    Ints,
+    Need,
+    need_of,
+)
 from icdsl.questions.allocate.problem import Problem, accepts, can_host, devices_of, hosts_tasks, in_partition
 from icdsl.spec import Job
 from icdsl.spec.hosts import Tenant
@@ -25,6 +37,8 @@ ADDITIVE = ("value", "devices", "admitted")
 _LEVELS = (*LEVELS, ANYWHERE)
 #: With more items than this, the linear programs work on rounded ones.
 _MOST_ITEMS = 600
+#: The sizes of node that rounding tells apart, besides the largest.
+_BUILDS = 4
 _LOOSE: dict[str, Any] = {"level": ANYWHERE, "party": NOBODY, "spread": None}
 
 #: Amounts, by the index of a goal or a limit.
@@ -186,10 +200,14 @@ class Shapes:
         items, gangs = list(self._items), list(self._gangs)
         if len(items) <= _MOST_ITEMS:
             return list(range(len(gangs))), list(range(len(gangs)))
+        # No item may round down to a size that fits a common build of node which the item itself does not.
+        cores, bytes_ = _common(self.hardware.cores), _common(self.hardware.bytes)
+        fits = [(bisect_left(cores, item.cpus), bisect_left(bytes_, item.memory)) for item in items]
         for steps in (32, 16, 8, 4, 2, 1):
             buckets: dict[Hashable, list[int]] = defaultdict(list)
             for at, item in enumerate(items):
-                buckets[*(int(steps * math.log2(size + 1)) for size in (item.cpus, item.memory)), *item[2:]].append(at)
+                sizes = (int(steps * math.log2(size + 1)) for size in (item.cpus, item.memory))
+                buckets[*sizes, fits[at], *item[2:]].append(at)
             if len(buckets) <= _MOST_ITEMS // 2:
                 break
 
@@ -370,3 +388,9 @@ def _outline(tasks: Tasks) -> Hashable:
     """All of a group of tasks that bears on where it can run."""
     sizes = (tasks.count, tasks.devices, tasks.share, tasks.cpus, tasks.memory)
     return *sizes, tasks.kinds, tasks.types, tasks.tolerations, tasks.apart, tasks.max_together
+
+
+def _common(sizes: Ints) -> list[int]:
+    """Those that most nodes have, and the largest, in order."""
+    counts = Counter(sizes.tolist())
+    return sorted({max(counts, default=0), *(size for size, _ in counts.most_common(_BUILDS))})

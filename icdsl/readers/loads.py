@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -112,6 +112,15 @@ def read_loads(given: Any, named_at: Span | None = None) -> Loads:
         parts.append((path[0], _ranks(path, named_at)) if isinstance(path, list) else (path, _read(path, named_at)))
         _limit(sum(loads.values.size for _, loads in parts), named_at)
     return _joined(parts, named_at)
+
+
+def validate_loads(block: Block, model: Transformer) -> Iterator[Diagnostic]:
+    """Why the block's `loads` cannot be read, or cannot be this model's."""
+    try:
+        model_layers(loads_of(block), model)
+    except SpecError as error:
+        for each in error.diagnostics:
+            yield each if each.span else block.diagnostic("loads", each.code, each.message, each.help)
 
 
 def model_layers(loads: Loads, model: Model | Transformer) -> tuple[int, ...]:

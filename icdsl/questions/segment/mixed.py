@@ -36,9 +36,11 @@ class MenuSearch(Search):
     #: The work of a MILP's root for each of its shares.
     share_work: ClassVar[int] = 4
 
-    def _milp_work(self, size: int, nodes: int) -> int:
-        root = self.share_work if self.problem.space.cuts == "best" else 0
-        return MILP_WORK + size * (root + nodes // NODES_PER_WORK)
+    def _root_work(self, left: Open) -> int:
+        return MILP_WORK + left.size * (self.share_work if self.problem.space.cuts == "best" else 0)
+
+    def _node_work(self, size: int, nodes: int) -> int:
+        return size * (nodes // NODES_PER_WORK)
 
     def _to_settle(self, split: Split[int]) -> float:
         """Runners-up keep their first plans."""

@@ -36,6 +36,8 @@ FIRST_WAVE, LARGEST_WAVE = 1024, 16_384
 WAVE_RANKS = 2**24
 #: Work, in units of about a fifth of a millisecond.
 ROWS_PER_WORK, RANKS_PER_WORK, PIPELINE_WORK, MILP_WORK, NODE_WORK = 40, 100, 2, 100, 5
+#: Layers that alternate in kind make a MILP's root slow, as the square of the shares that they add.
+SQUARED_SHARES_PER_WORK = 14
 #: No one MILP may use up the whole budget.
 MOST_NODES = 500
 #: The other interleavings of a plan that the simulator may be shown.
@@ -117,7 +119,7 @@ class Search:
                 self.unsettled = min(self.unsettled, left.bound)
 
     def solve(self, left: Open) -> None:
-        if self.budget.stopped or left.size > self.largest:
+        if self.budget.stopped or left.size > self.largest or self._root_work(left) > self.budget.work:
             self.unsettled = min(self.unsettled, left.bound)
             return
         self.counts["milps"] += 1
@@ -125,7 +127,7 @@ class Search:
         cutting, nodes = left.formulate(), self.budget.portion(MOST_NODES)
         allowed, start = nodes.work, cutting.start(left.start) if left.start else ()
         solution = milp.solve(cutting.program, nodes, solver=self.solver, start=start)
-        self.budget.spend(self._milp_work(left.size, allowed - nodes.work))
+        self.budget.spend(self._root_work(left) + self._node_work(left.size, allowed - nodes.work))
         if solution.value is not None:
             self.offer(cutting.read(solution))
         self.unsettled = min(self.unsettled, max(left.bound, solution.bound * OBJECTIVE_UNIT))
@@ -155,8 +157,11 @@ class Search:
         """The time that a split's MILP must be able to beat, to be worth solving."""
         return self._to_beat(split)
 
-    def _milp_work(self, size: int, nodes: int) -> int:
-        return MILP_WORK + NODE_WORK * nodes
+    def _root_work(self, left: Open) -> int:
+        return MILP_WORK + (left.size - left.split.chunks) ** 2 // SQUARED_SHARES_PER_WORK
+
+    def _node_work(self, size: int, nodes: int) -> int:
+        return NODE_WORK * nodes
 
     @property
     def _worth_seeing(self) -> float:

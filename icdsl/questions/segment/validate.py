@@ -34,7 +34,9 @@ def validate(question: Segment, devices: int | None = None) -> Iterator[Diagnost
         severity: Severity = "error" if space.model.learned_positions else "warning"
         yield job.diagnostic("sequence", "sequence-too-long", message, "raise the model's `context`", severity)
     if question.loads is not None:
-        yield from _loads(question, space)
+        from icdsl.readers.loads import validate_loads
+
+        yield from validate_loads(question, space.model)
     if space.devices:
         yield from _choices(space, question)
         if baseline := question.baseline:
@@ -81,16 +83,6 @@ def _devices(question: Segment) -> Iterator[Diagnostic]:
         return
     for device in devices_of(question).values():
         yield from validate_device(device, question.trained)
-
-
-def _loads(question: Segment, space: Space) -> Iterator[Diagnostic]:
-    from icdsl.readers.loads import loads_of, model_layers
-
-    try:
-        model_layers(loads_of(question), space.model)
-    except SpecError as error:
-        for each in error.diagnostics:
-            yield each if each.span else question.diagnostic("loads", each.code, each.message, each.help)
 
 
 def _combinations(question: Segment) -> Iterator[Diagnostic]:

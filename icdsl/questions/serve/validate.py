@@ -40,7 +40,9 @@ def validate(question: Serve) -> Iterator[Diagnostic]:
     if question.prefill and question.prefill.parallel:
         yield from _split(model, question.prefill.parallel, pins_of(question, "prefill"))
     if question.loads is not None:
-        yield from _loads(question, model)
+        from icdsl.readers.loads import validate_loads
+
+        yield from validate_loads(question, model)
 
 
 def past_context(question: Serve, model: Transformer) -> str | None:
@@ -108,13 +110,3 @@ def _split(model: Transformer, block: Parallel, pins: Pins) -> Iterator[Diagnost
         yield block.diagnostic(decision, "bad-split", f"`{decision} = {value}` {why}", remedy, severity)
     if not left and not faults:
         yield block.diagnostic(None, "bad-split", "no split is left", "leave more of `parallel` open")
-
-
-def _loads(question: Serve, model: Transformer) -> Iterator[Diagnostic]:
-    from icdsl.readers.loads import loads_of, model_layers
-
-    try:
-        model_layers(loads_of(question), model)
-    except SpecError as error:
-        for each in error.diagnostics:
-            yield each if each.span else question.diagnostic("loads", each.code, each.message, each.help)

@@ -40,6 +40,7 @@ CONSTANTS = {
         questions.place.training.validate.MOST_DEVICES questions.place.training.validate.MOST_DECISIONS
         spec.job.MOST_COPIES questions.allocate.validate.MOST_CELLS questions.allocate.validate_domains.MOST_GUARDED
         questions.allocate.validate_domains.MOST_GUARDED_CELLS questions.serve.validate.MOST_LAYOUTS
+        questions.serve.validate.MOST_REPLICAS
         SENDERS questions.simulate.validate.MOST_PAIRS spec.simulate.MOST_FAULTS graphs.faults._MOST_PART_STATES
         FLOWS HOPS spec.study.MOST_POINTS api.studying.MOST_WORKERS""",
 }

@@ -290,9 +290,14 @@ def test_use_with_no_owner_is_still_seen_when_its_device_is_lost():
     assert has_unnamed_use(host.losing({0, 1})) and not has_unnamed_use(replace(host, free=(1, 1)).losing({0}))
 
 
-def test_the_bound_does_not_round_a_task_down_into_a_node_that_is_too_small(monkeypatch):
-    monkeypatch.setattr(shapes, "_MOST_ITEMS", 2)
-    sizes = {"a": (15.5, 1), "b": (16, 1), "c": (16.5, 100)}
-    jobs = "\n".join(f"job {name} {{ tasks t {{ cpus = {cpus} }}, value = {v} }}" for name, (cpus, v) in sizes.items())
+@pytest.mark.parametrize(
+    ("sizes", "most"),
+    [((15.5, 16, 16.5), 2), ((9, 9.5, 10, 10, 10), 4), ((2.2, *[3.9, 4] * 16), 1 + 61.8 / 3.9), ((5.5, *[6] * 9), 8)],
+    ids=["too-large", "halves", "true-size", "thirds"],
+)
+def test_the_bound_sees_through_the_rounding_of_tasks(sizes, most, monkeypatch):
+    """Four nodes of 16 cores."""
+    monkeypatch.setattr(shapes, "_MOST_ITEMS", 0)
+    jobs = "\n".join(f"job j{at} {{ tasks t {{ cpus = {cpus} }} }}" for at, cpus in enumerate(sizes))
     empty = Packing(shapes.Shapes(problem_of(spec(jobs).declarations["q"], Budget())))
-    assert relaxation.Relaxation(empty, empty.room).bound([0], Budget()) == pytest.approx(2)
+    assert relaxation.Relaxation(empty, empty.room).bound([0], Budget()) == pytest.approx(most)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 import icdsl
-from icdsl.questions.allocate import relaxation, search
+from icdsl.questions.allocate import relaxation, search, shapes
 from icdsl.spec import (
     Allocate,
     Cluster,
@@ -186,6 +186,7 @@ def test_every_method_agrees_with_brute_force(seed, monkeypatch):
 
     monkeypatch.setattr(search, "TINY", 0)
     monkeypatch.setattr(search, "SMALL", 0)
+    monkeypatch.setattr(shapes, "_MOST_ITEMS", 600 * (seed % 2))
     if seed % 4 > 1:
         monkeypatch.setattr(search, "_LARGE", 0)
         monkeypatch.setattr(relaxation, "_MOST_PAIRS", 0 if seed % 8 > 3 else 16_000)

@@ -22,6 +22,8 @@ from icdsl.questions.allocate.supply import Supply
 _MOST_PAIRS = 16_000
 #: Shares of a device are rounded down to this many steps, unless they all lie on a coarser scale.
 _STEPS = 100
+#: Rows count the items that take more than a half of a node's cores or memory, and more than a third.
+_PARTS = (2, 3)
 #: In advice, a goal weighs so many times the next; or less, lest the first weigh more than that.
 _OUTWEIGHS, _WEIGHTIEST = 1e3, 1e6
 
@@ -54,6 +56,10 @@ class Relaxation:
         for kind in range(len(room.hardware.types)):
             self._pooled_devices(kind)
             self._shared_devices(kind)
+        if self._shapes.is_rounded:
+            for at, resource in enumerate(("cpus", "memory")):
+                self._unrounded(resource, 1 + at, room.arrays()[at])
+                self._large_parts(resource, room.arrays()[at])
         self._linear = Linear(self._model)
         self.size = len(self._model.columns)
 
@@ -103,6 +109,27 @@ class Relaxation:
         program.minimize(milp.total(-amount * variables[at] for at, amount in terms.items()))
         solution = milp.solve(program, budget, solver=solver)
         return math.inf if solution.status == "infeasible" else -solution.bound * unit
+
+    def _unrounded(self, resource: str, axis: int, free: Ints) -> None:
+        """Items are rounded down, but all the nodes together still hold the jobs at their true size."""
+        shapes, admitted = self._shapes, self._admission.admitted.items()
+        sizes = {at: float(shapes.kinds[kind].size[axis]) for at, (kind, _) in admitted if kind < shapes.queued}
+        terms, unit = scaled({at: size for at, size in sizes.items() if size})
+        self._model.row(
+            "whole", axis, terms=terms, high=float(free.sum(dtype=float)) / unit, why=f"all free {resource}"
+        )
+
+    def _large_parts(self, resource: str, free: Ints) -> None:
+        """No node gives out two parts of more than half of what it has, nor three of more than a third, and so on."""
+        items, most = self._shapes.items, np.zeros(self._groups.max(initial=0) + 1, np.int64)
+        np.maximum.at(most, self._groups, free)
+        for parts in _PARTS:
+            sizes = most // parts + 1
+            held = np.bincount(self._groups, free // sizes[self._groups]).tolist()
+            for group, placed in self._supply.placed.items():
+                counts = {at: getattr(items[item], resource) // sizes.item(group) for item, at in placed.items()}
+                if terms := {at: count for at, count in counts.items() if count}:
+                    self._model.row(f"{resource}_parts", group, parts, terms=terms, high=held[group])
 
     def _pooled_devices(self, kind: int) -> None:
         """A group gives no more of a type than it has; nor, for each k, more sets of k idle devices on one node."""

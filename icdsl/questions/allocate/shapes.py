@@ -178,6 +178,7 @@ class Shapes:
         #: The kinds from here on are those of running jobs.
         self.queued = len(self.kinds)
         self.movers = [self._mover(*each) for each in self.hardware.movable()] if self.most_moves else []
+        self.is_rounded = len(self._items) > _MOST_ITEMS
         #: For each gang, one that is no smaller and one that is no larger, of which there are few.
         self.larger, self.smaller = self._rounded()
         self.items, self.gangs = list(self._items), list(self._gangs)
@@ -198,7 +199,7 @@ class Shapes:
     def _rounded(self) -> tuple[list[int], list[int]]:
         """Items that differ only a little in cores and memory count as the most of each, or as the least."""
         items, gangs = list(self._items), list(self._gangs)
-        if len(items) <= _MOST_ITEMS:
+        if not self.is_rounded:
             return list(range(len(gangs))), list(range(len(gangs)))
         # No item may round down to a size that fits a common build of node which the item itself does not.
         cores, bytes_ = _common(self.hardware.cores), _common(self.hardware.bytes)

@@ -107,12 +107,16 @@ def _choose_domains(packing: Packing, picks: list[_Pick], advice: Advice) -> Non
 
 
 def _place(packing: Packing, pick: _Pick, advice: Advice, policy: Policy) -> None:
-    """In the groups that still want its item; in its own domain first, and spanning domains last."""
+    """In the groups that still want its item, and spanning domains last.
+
+    Any room in its own domain comes before another's, where it would use up what that lends.
+    """
     amounts, of_node = advice.placed[pick.item], packing.shapes.borders.of_node
     wanting = (amounts > _NONE)[advice.groups]
     modes = packing.kind(pick.job).modes
     closer = [mode for mode in modes[: modes.index(pick.mode) + 1] if mode.type == pick.mode.type]
-    for inside in ([] if pick.domain is None else [wanting & (of_node == pick.domain)]) + [wanting]:
+    own = of_node == pick.domain
+    for inside in [wanting] if pick.domain is None else [wanting & own, own, wanting]:
         if packing.admit(pick.job, policy, closer, inside):
             nodes = [spot.node for spot in packing.held[pick.job].spots]
             np.subtract.at(amounts, advice.groups[nodes], pick.count / len(nodes))

@@ -247,10 +247,12 @@ class Search:
             self._repair(goal, budget, _PATIENCE)
 
     def _repair(self, goal: int, budget: Purse, patience: int | None = None) -> None:
-        if self._follows and not (self._is_wide(goal) or self.shapes.floors):
+        """On a large problem, a narrow gap is pursued only where lower priorities can give way, and among them."""
+        narrow = self._follows and not (self._is_wide(goal) or self.shapes.floors)
+        if narrow and goal == len(self.bounds) - 1:
             return
         budget.report("repairing")
-        packing = self.best.copy() if self.shapes.floors else above(self.best, goal + 1)
+        packing = self.best.copy() if self.shapes.floors or narrow else above(self.best, goal + 1)
         share, price = (0.3, _DEARER) if self._follows else (0.5 if self._size <= SMALL else 1, 1)
         with budget.share(share, price=price) as part:
             Repair(packing, self._room, part).improve(goal, self._target(goal), patience or self._patience)

@@ -91,7 +91,7 @@ class Linear:
         self._highs.addVars(count, np.zeros(count), np.array([each.high for each in model.columns], float))
         low, high = (np.array([getattr(row, side) for row in model.rows], float) for side in ("low", "high"))
         self._highs.addRows(len(model.rows), low, high, *_packed([row.terms for row in model.rows]))
-        self._strategy = _DUAL
+        self._strategy, self._optimal = _DUAL, False
         self.value = 0.0
         self.point: Floats = np.zeros(count)
         self.duals: Floats = np.zeros(len(model.rows))
@@ -100,6 +100,8 @@ class Linear:
         costs = np.zeros(self._highs.getNumCol())
         costs[list(gains)] = list(gains.values())
         self._highs.changeColsCost(len(costs), np.arange(len(costs), dtype=np.int32), costs)
+        # The last optimum is still feasible, and the dual method would begin all over.
+        self._strategy = _PRIMAL if self._optimal else _DUAL
 
     def add_row(self, terms: Terms, low: float) -> None:
         self._highs.addRows(1, np.array([low]), np.array([np.inf]), *_packed([terms]))
@@ -136,7 +138,8 @@ class Linear:
         budget.spend(1 + (info.simplex_iteration_count + 30) * size // _EFFORT)
         if solution.dual_valid:
             self.duals = np.array(solution.row_dual)
-        if highs.getModelStatus() != highspy.HighsModelStatus.kOptimal:
+        self._optimal = highs.getModelStatus() == highspy.HighsModelStatus.kOptimal
+        if not self._optimal:
             return False
         self.value, self.point = info.objective_function_value, np.array(solution.col_value)
         return True

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from icdsl.base.diagnostics import Diagnostic, SpecError
 from icdsl.base.units import BYTES, show
+from icdsl.base.wording import counted
 from icdsl.graphs.declaring import declared, running_blocks, unused_label
 from icdsl.graphs.inventory import all_hosts, inventory_of
 from icdsl.graphs.surveyed import surveyed
 from icdsl.readers.inventory import Listing, listing_of
-from icdsl.readers.survey import Survey, counted
+from icdsl.readers.survey import Survey
 from icdsl.spec import Allocate, Cluster, Fabric, Node
 from icdsl.spec.schema import Block
 

@@ -15,13 +15,13 @@ from icdsl.base.diagnostics import Diagnostic, Span, SpecError, raise_errors, su
 from icdsl.base.files import write_text
 from icdsl.base.render import printable
 from icdsl.base.units import BYTES, SHARE, TIME, parse_quantity, show
+from icdsl.base.wording import counted
 from icdsl.cli import console
 from icdsl.cli.naming import named
 from icdsl.cli.outputs import check_outputs, inputs_of
 from icdsl.cli.parser import Parser
 from icdsl.cli.specs import clock_argument, settings_of, spec_arguments
 from icdsl.questions.domains import domains_in
-from icdsl.readers.survey import counted
 from icdsl.spec import Cluster, Spec
 from icdsl.trust import clock, identifiers, keys
 from icdsl.trust.refusals import refusal

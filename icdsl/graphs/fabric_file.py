@@ -6,11 +6,12 @@ from dataclasses import replace
 from icdsl.base.diagnostics import Diagnostic, raise_errors, suggest
 from icdsl.base.files import read_text
 from icdsl.base.units import BANDWIDTH, show
+from icdsl.base.wording import counted
 from icdsl.graphs.cabling import cabled
 from icdsl.graphs.surveyed import Surveyed
 from icdsl.lang import catalogue
 from icdsl.readers.nvidia_smi import MOST_NVLINKS, NVLINK_BANDWIDTHS, Interior
-from icdsl.readers.survey import Survey, counted, listed
+from icdsl.readers.survey import Survey, listed
 from icdsl.readers.topologies import read_topology
 from icdsl.spec import Cluster, Fabric, Node, ScaleUp
 from icdsl.spec.network import SHAPE_FIELDS

@@ -6,12 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from icdsl.base.diagnostics import Diagnostic, SpecError
+from icdsl.base.wording import counted
 from icdsl.graphs.fabric_file import fitted_out, with_cables
 from icdsl.graphs.sizing import size_fabric
 from icdsl.graphs.surveyed import Surveyed
 from icdsl.lang import catalogue
 from icdsl.readers.nvidia_smi import Interior
-from icdsl.readers.survey import Place, Survey, counted, host_range
+from icdsl.readers.survey import Place, Survey, host_range
 from icdsl.spec import Cluster, Fabric, Nics, Node, Nodes
 
 #: By how many NVLinks a GPU has. The H200, H20 and B200 have as many as the H100.

@@ -7,12 +7,13 @@ from functools import lru_cache
 from pathlib import Path
 
 from icdsl.base.diagnostics import Span, SpecError, raise_errors, suggest
+from icdsl.base.wording import counted
 from icdsl.graphs.device_names import declared_type, instance_devices, instance_links, recognized
 from icdsl.graphs.occupancy import declared_claims, filled, occupy
 from icdsl.lang.printing import identifier
 from icdsl.readers.inventory import Listing, read_nodes, read_running
 from icdsl.readers.inventory.csv_nodes import with_effect
-from icdsl.readers.survey import counted, listed
+from icdsl.readers.survey import listed
 from icdsl.spec import Cluster, Device, Node, Nodes
 from icdsl.spec.hosts import DeviceType, Host, Inventory
 

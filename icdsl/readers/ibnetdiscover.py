@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from icdsl.base.diagnostics import Diagnostic, Span, SpecError
-from icdsl.readers.survey import Cable, End, Place, Survey, counted, in_natural_order, listed, numbered_lines
+from icdsl.base.wording import counted
+from icdsl.readers.survey import Cable, End, Place, Survey, in_natural_order, listed, numbered_lines
 
 SIGNATURE = re.compile(r'(?m)^[^\S\n]*(?:Switch|Ca)[^\S\n]+[0-9]+[^\S\n]+"[SH]-')
 

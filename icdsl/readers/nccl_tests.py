@@ -8,7 +8,8 @@ from statistics import median
 from typing import ClassVar, NamedTuple
 
 from icdsl.base.diagnostics import Diagnostic, Span, SpecError
-from icdsl.readers.survey import counted, numbered_lines
+from icdsl.base.wording import counted
+from icdsl.readers.survey import numbered_lines
 
 SIGNATURE = re.compile(r"#[^\S\n]*nThread[^\S\n]|algbw[^\S\n]+busbw")
 

@@ -10,8 +10,9 @@ from functools import lru_cache
 from icdsl.base.diagnostics import Diagnostic, SpecError, suggest
 from icdsl.base.jsontext import parse_json
 from icdsl.base.units import BANDWIDTH, LENGTH, NUMBER, Dimension, measure, noun
+from icdsl.base.wording import counted
 from icdsl.readers.graphml import Element, Graph, parse_graphml
-from icdsl.readers.survey import MOST_CABLES, Cable, End, Place, Survey, counted, listed
+from icdsl.readers.survey import MOST_CABLES, Cable, End, Place, Survey, listed
 from icdsl.spec import Cluster, Fabric
 from icdsl.spec.network import SHAPE_FIELDS
 from icdsl.spec.plain import from_plain, to_plain

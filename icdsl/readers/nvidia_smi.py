@@ -6,7 +6,8 @@ from itertools import chain, islice
 from typing import ClassVar
 
 from icdsl.base.diagnostics import Diagnostic, Span, SpecError
-from icdsl.readers.survey import counted, numbered_lines
+from icdsl.base.wording import counted
+from icdsl.readers.survey import numbered_lines
 
 SIGNATURE = re.compile(r"(?m)^[^\S\n]*GPU0[^\S\n]+X(?!\S)")
 

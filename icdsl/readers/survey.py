@@ -11,6 +11,7 @@ from icdsl.base.decoding import plain_text
 from icdsl.base.diagnostics import Diagnostic, Span, SpecError
 from icdsl.base.limits import PRINTED_LINES
 from icdsl.base.units import BANDWIDTH, show
+from icdsl.base.wording import counted
 from icdsl.spec import Cluster
 
 #: Hosts and switches in one file; and pairs of them that are cabled.
@@ -207,14 +208,6 @@ def numbered_lines(text: str, file: str) -> Iterator[tuple[str, Span]]:
     for number, line in enumerate(text.split("\n"), 1):
         if stripped := plain_text(line).strip():
             yield stripped, Span(file, number, len(line) - len(line.lstrip()) + 1, len(line.strip()), text)
-
-
-def counted(count: int, noun: str) -> str:
-    """
-    >>> counted(1, "host"), counted(1200, "switch")
-    ('1 host', '1,200 switches')
-    """
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("ch") else "s")
 
 
 def host_range(names: Iterable[str]) -> str:

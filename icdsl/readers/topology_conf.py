@@ -8,7 +8,8 @@ from graphlib import CycleError, TopologicalSorter
 from icdsl.base import hostlist
 from icdsl.base.diagnostics import Diagnostic, Span, SpecError, raise_errors, suggest
 from icdsl.base.limits import ERRORS
-from icdsl.readers.survey import MOST_CABLES, Cable, End, Place, Survey, counted, listed, numbered_lines
+from icdsl.base.wording import counted
+from icdsl.readers.survey import MOST_CABLES, Cable, End, Place, Survey, listed, numbered_lines
 
 SIGNATURE = re.compile(r"(?im)^[^\S\n]*(?:SwitchName|BlockName)[^\S\n]*=")
 

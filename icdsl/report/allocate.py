@@ -6,9 +6,10 @@ from typing import Any
 
 from icdsl.answer import Answer
 from icdsl.base.units import NUMBER, SHARE, TIME
+from icdsl.base.wording import counted, first_few
 from icdsl.report import domains, filling, resilience
 from icdsl.report.charts import Chart, stacked
-from icdsl.report.parts import ABSENT, MOST_ROWS, Section, Table, clipped, counted, factor, figure
+from icdsl.report.parts import ABSENT, MOST_ROWS, Section, Table, clipped, factor, figure
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -130,5 +131,4 @@ def _place(entry: Mapping[str, Any]) -> str:
 
 
 def _some(names: Sequence[str]) -> str:
-    rest = f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
-    return ", ".join(map(clipped, names[:_LISTED])) + rest or ABSENT
+    return first_few(list(map(clipped, names)), _LISTED) or ABSENT

@@ -6,8 +6,9 @@ from string import digits
 from typing import Any
 
 from icdsl.base.units import SHARE
+from icdsl.base.wording import counted
 from icdsl.report.charts import Edge, Shades, Vertex, Web
-from icdsl.report.parts import Section, Table, clipped, counted, figure
+from icdsl.report.parts import Section, Table, clipped, figure
 
 #: From the top of the picture, each with its plural.
 _TIERS = {"core": "cores", "spine": "spines", "leaf": "leaves", "node": "nodes"}

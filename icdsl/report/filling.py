@@ -9,8 +9,9 @@ from typing import Any
 from icdsl.answer import Answer
 from icdsl.base import hostlist
 from icdsl.base.units import NUMBER
+from icdsl.base.wording import counted
 from icdsl.report.charts import Chart, Tiles, stacked
-from icdsl.report.parts import MOST_ROWS, Section, Table, clipped, counted, figure
+from icdsl.report.parts import MOST_ROWS, Section, Table, clipped, figure
 
 Node = Mapping[str, Any]
 #: Devices by who has them.

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from icdsl.answer import Answer
 from icdsl.base.units import SHARE
+from icdsl.base.wording import counted
 from icdsl.report.charts import Chart, stacked
-from icdsl.report.parts import counted, figure, metric_of, readings, words
+from icdsl.report.parts import figure, metric_of, readings, words
 
 _MODELLED = "in the cost model"
 

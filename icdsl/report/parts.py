@@ -104,15 +104,6 @@ def factor(value: float | None) -> str:
     return ABSENT if value is None else f"{value:,.0f}×" if value >= 100 else f"{value:.3g}×"
 
 
-def counted(count: float, noun: str, plural: str = "") -> str:
-    """A number of things.
-
-    >>> counted(1, "stage"), counted(1024, "copy", "copies")
-    ('1 stage', '1,024 copies')
-    """
-    return f"{figure(count)} {noun if count == 1 else plural or noun + 's'}"
-
-
 def words(key: str) -> str:
     return key.replace("_", " ")
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from icdsl.answer import Answer
 from icdsl.base.units import SHARE, TIME
+from icdsl.base.wording import counted
 from icdsl.report.charts import Axis, Heat, Plot, Point, Series, Shades
-from icdsl.report.parts import MOST_ROWS, Section, Table, counted, figure
+from icdsl.report.parts import MOST_ROWS, Section, Table, figure
 
 _LOAD = Shades(
     "load over the mean", (0.5, 0.8, 0.95, 1.05, 1.2, 1.5), ("-50 %", "-20 %", "-5 %", "+5 %", "+20 %", "+50 %")

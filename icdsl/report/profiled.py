@@ -6,8 +6,9 @@ from typing import Any
 
 from icdsl.answer import Answer
 from icdsl.base.units import BYTES, TIME
+from icdsl.base.wording import counted
 from icdsl.report.charts import Bar, Chart, stacked
-from icdsl.report.parts import MOST_ROWS, Section, Table, clipped, counted, figure
+from icdsl.report.parts import MOST_ROWS, Section, Table, clipped, figure
 
 _TIMES = ("compute", "traffic", "idle")
 #: Rows that the terminal shows.

@@ -6,8 +6,9 @@ from typing import Any
 
 from icdsl.answer import Answer
 from icdsl.base.units import TIME
+from icdsl.base.wording import counted
 from icdsl.report.charts import Axis, Chart, Plot, Point, Series, stacked
-from icdsl.report.parts import ABSENT, MOST_ROWS, Section, Table, counted, factor, figure, words
+from icdsl.report.parts import ABSENT, MOST_ROWS, Section, Table, factor, figure, words
 from icdsl.report.place import device_loads
 
 Entries = Sequence[Mapping[str, Any]]

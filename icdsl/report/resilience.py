@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from icdsl.answer import Answer
-from icdsl.readers.survey import counted, host_range
+from icdsl.base.wording import counted
+from icdsl.readers.survey import host_range
 from icdsl.report.parts import ABSENT, Section, Table, clipped, figure
 
 Rows = Sequence[Mapping[str, Any]]

@@ -6,8 +6,9 @@ from typing import Any
 from icdsl.answer import Answer
 from icdsl.base import hostlist
 from icdsl.base.units import BYTES, SHARE, TIME
+from icdsl.base.wording import counted
 from icdsl.report.charts import Bar, Chart, stacked
-from icdsl.report.parts import ABSENT, MOST_ROWS, Section, Table, assignments, clipped, counted, figure, readings, words
+from icdsl.report.parts import ABSENT, MOST_ROWS, Section, Table, assignments, clipped, figure, readings, words
 
 _PASSES = ("forward", "backward", "closing")
 #: So many passes of one stage fit across a chart, each wide enough to be seen.

@@ -5,9 +5,10 @@ from typing import Any
 
 from icdsl.answer import Answer
 from icdsl.base.units import BYTES, MONEY, TIME
+from icdsl.base.wording import counted
 from icdsl.readers.survey import host_range
 from icdsl.report.charts import Axis, Chart, Plot, Point, Series, stacked
-from icdsl.report.parts import ABSENT, MOST_ROWS, Section, Table, clipped, counted, figure
+from icdsl.report.parts import ABSENT, MOST_ROWS, Section, Table, clipped, figure
 
 _ARRANGEMENTS = {False: "together", True: "apart"}
 

@@ -8,9 +8,10 @@ from typing import Any
 
 from icdsl.answer import Answer
 from icdsl.base.units import BANDWIDTH, BYTES, SHARE, TIME
+from icdsl.base.wording import counted
 from icdsl.report import fabric
 from icdsl.report.charts import Axis, Bar, Chart, Plot, Point, Series
-from icdsl.report.parts import MOST_ROWS, Section, Table, clipped, counted, factor, figure
+from icdsl.report.parts import MOST_ROWS, Section, Table, clipped, factor, figure
 from icdsl.report.segment import timelines
 
 #: Faults that the chart of the transfers has rows for.

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from icdsl.answer import Answer
 from icdsl.base.units import SHARE, Dimension
+from icdsl.base.wording import counted
 from icdsl.report import params
 from icdsl.report.charts import Axis, Bar, Chart, Plot, Point, Series
-from icdsl.report.parts import ABSENT, MOST_ROWS, Section, Table, counted, figure, metric_of, words
+from icdsl.report.parts import ABSENT, MOST_ROWS, Section, Table, figure, metric_of, words
 
 Row = Mapping[str, Any]
 

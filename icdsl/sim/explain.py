@@ -9,6 +9,7 @@ import numpy as np
 from icdsl.answer import Finding
 from icdsl.base import hostlist
 from icdsl.base.units import SHARE, TIME, show
+from icdsl.base.wording import first_few
 from icdsl.graphs.arrays import Floats, Ints
 from icdsl.graphs.links import LINK_TIERS
 from icdsl.graphs.routes import MOST_HASHED_PAIRS, Mesh
@@ -199,7 +200,4 @@ def _places(simulation: Simulation, terminals: Ints) -> str:
 
 
 def _listed(names: Iterable[str]) -> str:
-    quoted = [f"`{name}`" for name in names]
-    return ", ".join(quoted[:_MOST_NAMES]) + (
-        f" and {len(quoted) - _MOST_NAMES:,} more" if len(quoted) > _MOST_NAMES else ""
-    )
+    return first_few(list(names), _MOST_NAMES, "`{}`")

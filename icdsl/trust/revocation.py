@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from icdsl.answer import Finding
-from icdsl.readers.survey import counted
+from icdsl.base.wording import counted
 from icdsl.spec.domain import Domain
 from icdsl.trust.holdings import Holding, Resource
 from icdsl.trust.identifiers import every_node, lineage, of_device

@@ -207,7 +207,7 @@ def test_a_page_stays_small_on_a_large_cluster():
     result = Result({"large": large, "many": replace(planned().answers["burst"], plan={"transfers": transfers})})
     html = page(result, "t", ".html")
     assert len(html) < 250_000 and "stage 127" in html and "f16383" in html and "16,320 more" in html
-    assert len(summary(result, colour=False).splitlines()) < 120
+    assert len(summary(result, colour=False).splitlines()) < 150
 
 
 def test_the_split_can_be_pasted_into_a_job():

@@ -16,6 +16,7 @@ import numpy as np
 
 from icdsl.base.budget import Budget
 from icdsl.base.units import BYTES, NUMBER, show
+from icdsl.base.wording import first_few
 from icdsl.graphs.arrays import Bools, Floats
 from icdsl.questions.allocate.explain_conflict import Conflict
 from icdsl.questions.allocate.explain_domains import Allowances
@@ -371,5 +372,4 @@ def _without(spare: Spare, holdings: Sequence[Holding]) -> Spare:
 
 
 def _names(names: Sequence[str]) -> str:
-    shown = [name if name == _IN_USE else f"`{name}`" for name in names[:_NAMES_SHOWN]]
-    return ", ".join(shown) + f" and {len(names) - _NAMES_SHOWN:,} more" * (len(names) > _NAMES_SHOWN)
+    return first_few([name if name == _IN_USE else f"`{name}`" for name in names], _NAMES_SHOWN)

@@ -6,8 +6,8 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 from icdsl.base.units import BYTES, SHARE, show
+from icdsl.base.wording import counted
 from icdsl.questions.allocate.explain_room import Demand, Room
-from icdsl.readers.survey import counted
 from icdsl.spec.job import LEVELS, Tasks
 from icdsl.spec.validation import either
 

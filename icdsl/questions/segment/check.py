@@ -9,6 +9,7 @@ from itertools import accumulate, chain, pairwise
 from icdsl.answer import Finding
 from icdsl.base import hostlist
 from icdsl.base.units import BYTES, SHARE, show
+from icdsl.base.wording import first_few
 from icdsl.cost import memory
 from icdsl.cost.split import Split, table, to_dict
 from icdsl.graphs.model import Operator
@@ -116,7 +117,7 @@ def idle(offered: Sequence[str], taken: Iterable[str]) -> Iterator[Finding]:
 
 
 def listing(names: Sequence[str]) -> str:
-    return ", ".join(names[:LISTED]) + (f" and {len(names) - LISTED:,} more" if len(names) > LISTED else "")
+    return first_few(names, LISTED)
 
 
 def _splits(plan: Plan) -> list[Split[int]]:

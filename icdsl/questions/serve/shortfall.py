@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from icdsl.answer import Finding
 from icdsl.base.units import BYTES, show
+from icdsl.base.wording import counted
 from icdsl.cost.serving.memory import Memory, memory_of
 from icdsl.cost.serving.service import WIDTHS, Layout
 from icdsl.questions.serve.menus import Lesson, menus
@@ -13,7 +14,6 @@ from icdsl.questions.serve.pools import Pool
 from icdsl.questions.serve.problem import Limits, Problem
 from icdsl.questions.serve.search import Search
 from icdsl.questions.serve.space import arrangements, choices, layouts, pins_of
-from icdsl.readers.survey import counted
 from icdsl.spec import Requirement, Serve
 
 #: The best figure is found to within this ratio, and lies between these, in SI units.

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from icdsl.answer import Finding
 from icdsl.base.diagnostics import Severity
 from icdsl.base.units import BANDWIDTH, BYTES, LENGTH, SHARE, TIME, show
+from icdsl.base.wording import counted, first_few
 from icdsl.graphs.arrays import Bools, Ints
 from icdsl.sim.lossless.congestion import NEGLIGIBLE, Congestion
 from icdsl.sim.lossless.deadlock import deadlocks
@@ -111,7 +112,7 @@ class Report:
                 cause = f"{names[pauses.argmax()]} has PFC for it, and {names[pauses.argmin()]} has not"
             else:
                 cause = f"{names[0]} and {names[1]} agree to have no PFC for it"
-            message = f"DCBX leaves class `{each.name}` lossy on {_some(len(cables), 'cable')}: {cause}"
+            message = f"DCBX leaves class `{each.name}` lossy on {counted(len(cables), 'cable')}: {cause}"
             message += "; give both ends the same `pfc`, or make only the one that is wrong `willing`" * bool(
                 pauses.any()
             )
@@ -123,7 +124,7 @@ class Report:
             if (short := headroom.port_shortfall[:, index]).any():
                 worst = int(short.argmax())
                 message = (
-                    f"class `{each.name}` has too little `headroom` on {_some(int((short > 0).sum()), 'cable')}, "
+                    f"class `{each.name}` has too little `headroom` on {counted(int((short > 0).sum()), 'cable')}, "
                     f"{effect}: the {show(cables.length[worst], LENGTH)} at {show(cables.bandwidth[worst], BANDWIDTH)} "
                     f"between {' and '.join(self._cable(worst))} need {show(headroom.need[worst], BYTES)}, "
                     f"which is {show(short[worst], BYTES)} more"
@@ -133,7 +134,7 @@ class Report:
             worst = int(short.argmax())
             switch, assumed = self._topology.switches[worst], "" if headroom.stated[worst] else "an assumed "
             message = (
-                f"PFC headroom does not fit in {_some(int((short > 0).sum()), 'switch', 'switches')}, {effect}: the "
+                f"PFC headroom does not fit in {counted(int((short > 0).sum()), 'switch')}, {effect}: the "
                 f"{switch.ports} ports in use on {switch.name} need {show(headroom.reserved[worst], BYTES)} of "
                 f"{assumed or 'a '}`buffer` of {show(headroom.buffer[worst], BYTES)}; use a larger buffer, shorter "
                 "cables or fewer lossless classes"
@@ -143,8 +144,9 @@ class Report:
     def _pauses(self) -> Iterator[Finding]:
         if len(paused := self._queues[self._queues["paused"]]):
             worst = paused[(paused["peak"] - paused["limit"]).argmax()]
+            ports = counted(self._count(self._queues["paused"]), "port")
             message = (
-                f"PFC fires before ECN has slowed the senders at {_some(self._count(self._queues['paused']), 'port')}: "
+                f"PFC fires before ECN has slowed the senders at {ports}: "
                 f"at {self._at(worst)}, ECN lets the queue reach {show(worst['peak'], BYTES)}, "
                 f"{self._limit(worst)}; {self._remedy()}"
             )
@@ -160,7 +162,7 @@ class Report:
             worst = unstable[unstable["throughput"].argmin()]
             idle = 1 - worst["throughput"]
             message = (
-                f"DCQCN is unstable at {_some(self._count(queues['unstable']), 'port')}: at {self._at(worst)} and a "
+                f"DCQCN is unstable at {counted(self._count(queues['unstable']), 'port')}: at {self._at(worst)} and a "
                 f"round trip of {show(worst['round_trip'], TIME)}, the queue oscillates between "
                 f"{show(worst['low'], BYTES)} and {show(worst['peak'], BYTES)}"
                 + (f", and the port idles {show(idle, SHARE)} of the time" if idle else "")
@@ -170,7 +172,7 @@ class Report:
         if marking.any():
             worst = queues[marking][0]
             message = (
-                f"ECN holds a steady queue at {_some(self._count(marking), 'port')}; the longest is "
+                f"ECN holds a steady queue at {counted(self._count(marking), 'port')}; the longest is "
                 f"{show(worst['length'], BYTES)}, or {show(worst['length'] / worst['rate'], TIME)}, at "
                 f"{self._at(worst)}, {self._limit(worst)}"
             )
@@ -181,7 +183,7 @@ class Report:
         if len(losing := np.flatnonzero(resent)):
             worst = queues[queues["resent"].argmax()]
             message = (
-                f"congestion drops packets at {_some(self._count(queues['resent'] > 0), 'port')}, for lack of "
+                f"congestion drops packets at {counted(self._count(queues['resent'] > 0), 'port')}, for lack of "
                 f"{'PFC' if worst['lossy'] else 'headroom'}, and {show(self._congestion.retransmitted, BYTES)} of "
                 f"{_first_few(self._owners(losing))} is retransmitted; at {self._at(worst)}, "
                 f"that adds {show(worst['resent'], SHARE)}"
@@ -224,9 +226,4 @@ def _severity(cost: float) -> Severity:
 
 
 def _first_few(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_SHOWN:,} more" * (len(names) > _MOST_SHOWN)
-    return ", ".join(f"`{name}`" for name in names[:_MOST_SHOWN]) + more
-
-
-def _some(count: int, one: str, many: str | None = None) -> str:
-    return f"{count:,} {one if count == 1 else many or one + 's'}"
+    return first_few(names, _MOST_SHOWN, "`{}`")

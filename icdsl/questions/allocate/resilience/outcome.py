@@ -8,6 +8,7 @@ import numpy as np
 
 from icdsl.answer import Answer, Baseline, Finding, Objective
 from icdsl.base.budget import Budget
+from icdsl.base.wording import counted
 from icdsl.questions.allocate.explain import refusals
 from icdsl.questions.allocate.greedy import fill, ordered
 from icdsl.questions.allocate.hardware import Floats
@@ -22,7 +23,6 @@ from icdsl.questions.allocate.resilience.seating import mode_of
 from icdsl.questions.allocate.resilience.unprotected import filled_worth, worth
 from icdsl.questions.allocate.room import Policy
 from icdsl.questions.allocate.shapes import Shapes
-from icdsl.readers.survey import counted
 
 #: The codes that the explainer gives to a job that fits in what is left.
 _FITS = ("not-reached", "over-limit")

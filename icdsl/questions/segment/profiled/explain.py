@@ -7,6 +7,7 @@ import numpy as np
 
 from icdsl.answer import Finding
 from icdsl.base.units import BYTES, show
+from icdsl.base.wording import first_few
 from icdsl.questions.segment.profiled import check
 from icdsl.questions.segment.profiled.groups import Groups
 from icdsl.questions.segment.profiled.plan import Plan
@@ -58,8 +59,7 @@ def misfits(problem: Problem, groups: Groups) -> Iterator[Finding]:
         elif members[0].size > problem.memory:
             why = f"{members[0]} fits no device: it needs {show(members[0].size, BYTES)}, {has}"
         else:
-            names = ", ".join(map(str, members[:_NAMED]))
-            names += f" and {len(members) - _NAMED:,} more" * (len(members) > _NAMED)
+            names = first_few(members, _NAMED)
             size = show(sum(each.size for each in members), BYTES)
             why = f"{names} must share a device, and fit none: they need {size}, {has}"
         yield Finding("error", "no-fit", f"{why}, and there is no CPU")

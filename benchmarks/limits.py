@@ -19,7 +19,7 @@ job work {{ tasks w {{ count = 1000, devices = 8 }} }}
 QUESTIONS = {
     "simulate": 'on = pod, collective c { op = "all_reduce", size = 1 GB }',
     "allocate": "jobs = [work], on = [pod]",
-    "serve": "model = std.llama3_70b, on = pod, prompt = 1000, output = 100",
+    "serve": "model = std.llama3_70b, on = pod, prompt = 1000, output = 100, replicas = 30000",
     "segment": "job = train, on = pod",
 }
 

@@ -45,8 +45,7 @@ def totals_of(cluster: Cluster, network_cost: float, network_power: float) -> To
 
 
 def _of_devices(nodes: Mapping[Node, int], field: str) -> float | None:
-    figures = [(getattr(node.device, field, None), count * node.device_count) for node, count in nodes.items()]
-    held = [(figure, count) for figure, count in figures if count]
-    if not held or any(figure is None for figure, _ in held):
+    held = {node: count * node.device_count for node, count in nodes.items() if node.device_count}
+    if not held or any(getattr(node.device, field, None) is None for node in held):
         return None
-    return math.fsum(figure * count for figure, count in held)
+    return math.fsum(getattr(node.device, field) * count for node, count in held.items())

@@ -35,6 +35,7 @@ SEPARATOR = "/"
 _QUOTED = 40
 #: What a copy holds as it is. A large plan has millions of these, which are not worth a call each.
 _KEPT = frozenset((str, int, bool, type(None)))
+_SCALARS = _KEPT | {float}
 _WORDS: dict[Any, str] = {inspect.FloatType: "a number", inspect.StrType: "a string", inspect.BoolType: "true or false"}
 #: A step of the path in msgspec's message: a field, an index, or an unnamed key of a mapping.
 _STEP = re.compile(r"\.(\w+)|\[(\d+)\]|\[\.\.\.\]")
@@ -112,9 +113,14 @@ def _keys(value: Any, path: list[str]) -> Iterator[Key]:
 
 
 def _lists(value: Any) -> Any:
+    """With its tuples as lists. Its dicts are changed in place."""
     if type(value) in (list, tuple):
-        return [item if type(item) in _KEPT else _lists(item) for item in value]
-    return {key: x if type(x) in _KEPT else _lists(x) for key, x in value.items()} if type(value) is dict else value
+        return [item if type(item) in _SCALARS else _lists(item) for item in value]
+    if type(value) is dict:
+        for key, item in value.items():
+            if type(item) not in _SCALARS:
+                value[key] = _lists(item)
+    return value
 
 
 def _mistake(document: Any, into: type, error: str, keys: tuple[Key, ...]) -> Diagnostic:

@@ -112,6 +112,7 @@ def rows_under(header: Header, text: str, file: str, commented: Callable[[Row], 
     A row that starts with a number such as `#4711` is data. One that was commented out is shown to `commented`.
     """
     named = {index: cell.casefold() for index, cell in enumerate(header.cells) if cell}
+    first = min(named)
     if max(named) >= limits.TABLE_COLUMNS:
         message = f"this table has more columns than the limit of {limits.TABLE_COLUMNS:,}"
         raise SpecError(Diagnostic("too-large", message, header.span(text, file)))
@@ -123,12 +124,12 @@ def rows_under(header: Header, text: str, file: str, commented: Callable[[Row], 
                 if is_whole and commented:
                     commented(row)
                 return False
-        return not all(row.at(index).casefold() == cell for index, cell in named.items())
+        return row.at(first).casefold() != named[first] or any(row.at(at).casefold() != x for at, x in named.items())
 
     def data() -> Iterator[Row]:
         return filter(is_data, rows(text, file, header.separator, "bad-table", after=header.line, hashed=True))
 
-    return _without_totals(data) if re.search(r"(?i)(?:totals?|sum)(?![^\W_])", text) else data()
+    return _without_totals(data) if re.search(r"(?:totals?|sum)(?![^\W_])", text.casefold()) else data()
 
 
 def _label(row: Row) -> str:
@@ -254,6 +255,8 @@ def _cells(line: str, following: Iterator[str], separator: str) -> list[str] | N
     """The row that starts with this line, or None if `csv` refuses it. A quoted cell may take `following` lines."""
     if separator == " ":
         return plain_spaces(line).split()
+    if line.isascii() and '"' not in line and "\r" not in line:
+        return list(map(str.strip, line.split(separator)))
     lines = chain((_standard(line, separator),), following)
     try:
         return list(map(str.strip, next(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True))))

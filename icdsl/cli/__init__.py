@@ -12,7 +12,7 @@ from importlib import import_module
 from typing import NamedTuple, NoReturn
 
 from icdsl import __version__
-from icdsl.base.collecting import OBJECTS_BETWEEN_COLLECTIONS
+from icdsl.base.collecting import collect_rarely
 from icdsl.base.diagnostics import Diagnostic, SpecError, suggest
 from icdsl.cli import console
 from icdsl.cli.parser import Parser
@@ -47,7 +47,7 @@ COMMANDS = {
 def main() -> NoReturn:
     # No array here is large enough to gain from BLAS's threads, and starting them is slow on a machine of many cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    collect_rarely()
     bytes(_REUSED_BYTES)
     try:
         status = run(sys.argv[1:])

@@ -22,7 +22,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, cast
 
-from icdsl.base.collecting import OBJECTS_BETWEEN_COLLECTIONS
+from icdsl.base.collecting import collect_rarely
 
 _START = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); import {__name__} as pool; pool.work(sys.argv[2])"
 #: How often a worker looks whether the process that started it still lives.
@@ -95,7 +95,7 @@ class Pool(Executor):
 def work(parent: str) -> None:
     """A worker's life."""
     threading.Thread(target=_watch, args=(int(parent),), daemon=True).start()
-    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    collect_rarely()
     # A solver may print, and must not do so among the replies.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

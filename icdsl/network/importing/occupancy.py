@@ -34,9 +34,10 @@ def declared_claims(blocks: Iterable[Running]) -> Iterator[NodeAllocation]:
             raise SpecError(block.diagnostic("node", "too-large", f"at most {MOST_DEVICES:,} tasks may be running"))
         where = block.origin.span if block.origin else Span(f"running {block.name}")
         devices = (DeviceCount(len(block.devices), indexes=block.devices),) if block.devices else ()
-        amounts = (devices, block.share, block.cpus, block.memory, block.account, block.movable)
+        amounts = (block.share, block.cpus, block.memory, block.account, block.movable)
         terms = (counts_of(block.extended), block.priority, block.value, block.preemptible is not False, block.ends)
-        yield from (NodeAllocation(block.name, node, where, *amounts, *terms) for node in dict.fromkeys(nodes))
+        tenant = Tenant(block.name, (), *amounts, *terms)
+        yield from (NodeAllocation(tenant, node, where, devices) for node in dict.fromkeys(nodes))
 
 
 def occupy(nodes: Listing, claims: Iterable[NodeAllocation], log: Listing, *, declared: bool) -> dict[str, Host]:
@@ -50,7 +51,7 @@ def occupy(nodes: Listing, claims: Iterable[NodeAllocation], log: Listing, *, de
         if claim.node in hosts:
             by_node[claim.node].append(claim)
         elif (unknown := unknown + 1) <= limits.ERRORS:
-            message = f"`{claim.job}` runs on `{claim.node}`, which the cluster does not have"
+            message = f"`{claim.tenant.name}` runs on `{claim.node}`, which the cluster does not have"
             report("unknown-node", message, claim.where, suggest(claim.node, hosts) if unknown < 4 else None)
     changed = {}
     for name, own in by_node.items():
@@ -58,22 +59,20 @@ def occupy(nodes: Listing, claims: Iterable[NodeAllocation], log: Listing, *, de
         left = [1.0] * len(host.devices)
         tenants, cpus, memory = list[Tenant](), 0.0, 0.0
         for claim in sorted(own, key=lambda claim: not any(each.indexes for each in claim.devices)):
-            indexes, lack = _take(host, claim, left, log)
+            tenant, (indexes, lack) = claim.tenant, _take(host, claim, left, log)
             if name in nodes.time_sliced and not declared:
                 lack = None
-            size = claim.memory if claim.memory < math.inf else max(0.0, (host.memory or 0.0) - memory)
-            cpus, memory = round(cpus + claim.cpus, 6), memory + size
+            size = tenant.memory if tenant.memory < math.inf else max(0.0, (host.memory or 0.0) - memory)
+            cpus, memory = round(cpus + tenant.cpus, 6), memory + size
             for what, used, capacity in (("CPUs", cpus, host.cpus), ("memory", memory, host.memory)):
                 if capacity is not None and used > capacity * (1 + _ROUNDING):
                     lack = lack or f"more {what} than `{name}` has left"
-            for what, count in claim.extended if declared else ():
+            for what, count in tenant.extended if declared else ():
                 if count > replace(host, running=tuple(tenants)).free_of(what):
                     lack = lack or f"more `{what}` than `{name}` has left"
             if lack:
-                report("overcommitted", f"`{claim.job}` holds {lack}", claim.where, None)
-            held = (indexes, claim.share, claim.cpus, size, claim.account, claim.movable, claim.extended)
-            terms = (claim.priority, claim.value, claim.preemptible, claim.ends, claim.exclusive, claim.listed_as)
-            tenants.append(Tenant(claim.job, *held, *terms))
+                report("overcommitted", f"`{tenant.name}` holds {lack}", claim.where, None)
+            tenants.append(replace(tenant, devices=indexes, memory=size))
         changed[name] = replace(
             host,
             free=_free(host, left, name in nodes.indexed),
@@ -97,23 +96,23 @@ def filled(host: Host, unmeasured: Collection[str]) -> Host:
 def _take(host: Host, claim: NodeAllocation, left: list[float], log: Listing) -> tuple[tuple[int, ...], str | None]:
     """Takes the claim's devices out of `left`. Returns them, and what could not be had."""
     taken: list[int] = []
-    lack = None
+    share, lack = claim.tenant.share, None
     for wanted in claim.devices:
         if wanted.indexes is not None:
             found = [index for index in wanted.indexes if index < len(left)]
             if len(found) < len(wanted.indexes):
                 lack = f"device {max(wanted.indexes)}, and `{host.name}` has {len(left)}, numbered from 0"
-            elif short := [index for index in found if left[index] < claim.share - _ROUNDING]:
+            elif short := [index for index in found if left[index] < share - _ROUNDING]:
                 lack = f"more of `{host.name}/{short[0]}` than other running jobs leave"
         else:
             pool = matching(host.devices, wanted) if wanted.kind else range(len(left))
-            roomy = [index for index in pool if left[index] >= claim.share - _ROUNDING and index not in taken]
+            roomy = [index for index in pool if left[index] >= share - _ROUNDING and index not in taken]
             found = sorted(roomy, key=lambda index: (host.free[index], left[index]))[: wanted.count]
             log.assume("the running jobs' file does not say which devices each holds: the lowest indexes are assumed")
             if len(found) < wanted.count:
                 lack = f"more devices than `{host.name}` has left"
         for index in found:
-            left[index] = max(0.0, round(left[index] - claim.share, 9))
+            left[index] = max(0.0, round(left[index] - share, 9))
         taken += found
     return tuple(sorted(taken)), lack
 

@@ -16,6 +16,7 @@ from icdsl.base.units import TIME
 from icdsl.readers.inventory.csv_nodes import AMOUNTS, COLUMNS, cpus_of, kind_of, memory_of
 from icdsl.readers.inventory.listing import MOST_NODE_DEVICES, DeviceCount, Listing, NodeAllocation, Purpose, Times
 from icdsl.readers.inventory.table import Record, require, rows
+from icdsl.spec.hosts import Tenant
 from icdsl.spec.job import Job, Tasks
 from icdsl.spec.schema import Origin
 
@@ -117,12 +118,14 @@ def read_waiting(text: str, header: Header, listing: Listing) -> None:
 def _copy(job: Job, **changes: object) -> Job:
     """`dataclasses.replace` would set and convert each of a job's many fields again."""
     twin = object.__new__(Job)
-    vars(twin).update(vars(job), **changes)
+    object.__setattr__(twin, "__dict__", vars(job) | changes)
     return twin
 
 
 def _time(row: Record, column: str) -> float | None:
-    return row.number(f"{column}_s") if row.cells.get(f"{column}_s") else row.quantity(column, TIME)
+    if row.cells.get(seconds := f"{column}_s"):
+        return row.number(seconds)
+    return row.quantity(column, TIME) if column in row.cells else None
 
 
 def _times(name: str, row: Record) -> Times:
@@ -231,7 +234,7 @@ def read_running(text: str, header: Header, listing: Listing) -> None:
         share, cpus, memory = _share(row, count) or 1.0, cpus_of(row) or 0.0, memory_of(row) or 0.0
         name, account = row.cells.get("name") or f"line {row.span.line}", row.text("account") or None
         for node in nodes:
-            listing.add_claim(NodeAllocation(name, node, row.span, devices, share, cpus, memory, account))
+            listing.add_claim(NodeAllocation(Tenant(name, (), share, cpus, memory, account), node, row.span, devices))
 
 
 def _indexes(row: Record) -> tuple[int, ...]:

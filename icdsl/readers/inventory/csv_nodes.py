@@ -56,31 +56,40 @@ def read_nodes(text: str, header: Header, listing: Listing) -> None:
     listing.format = FORMAT
     require(header, listing, "name", *["devices"] * ("type" in header.names))
     listing.has_usage = any(name.startswith("used_") and name in COLUMNS for name in header.names)
+    columns = [name for name in header.names if name != "name" and name in COLUMNS]
+    alike: dict[tuple[str | None, ...], tuple[Host, frozenset[str]]] = {}
     for row in rows(text, header, listing, COLUMNS):
-        row.require_known(*AMOUNTS)
-        count = row.whole("devices", most=MOST_NODE_DEVICES) or 0
-        used = row.number("used_devices", most=count) or 0
-        state = "unknown" if row.is_unknown("state") else row.text("state").casefold()
-        state = _SYNONYMS.get(state, state)
-        host = Host(
-            name="",
-            devices=listing.devices([DeviceCount(count, kind_of(row) or "gpu", row.text("type"))], row.span),
-            free=tuple(round(min(1.0, max(0.0, index + 1 - used)), 9) for index in range(count)),
-            cpus=cpus_of(row),
-            memory=memory_of(row),
-            used_cpus=row.number("used_cpus") or 0.0,
-            used_memory=row.quantity("used_memory", BYTES) or 0.0,
-            taints=tuple(map(with_effect, row.items("taints"))),
-            partitions=row.items("partitions"),
-            leaf=row.text("leaf") or None,
-            pod=row.text("pod") or None,
-            rack=row.text("clique") or None,
-            down=None if state in _UP else state,
-        )
-        listing.has_usage |= state in (*_BUSY, "idle")
+        if (key := tuple(map(row.cells.get, columns))) not in alike or listing.has_errors:
+            state = "unknown" if row.is_unknown("state") else row.text("state").casefold()
+            state = _SYNONYMS.get(state, state)
+            listing.has_usage |= state in (*_BUSY, "idle")
+            alike[key] = (host := _host(row, state)), _unmeasured(row, host, state)
+        host, unmeasured = alike[key]
         for name in _names(row):
-            if listing.add_host(replace(host, name=name), row.span) and (parts := _unmeasured(row, host, state)):
-                listing.unmeasured[name] = parts
+            if listing.add_host(replace(host, name=name), row.span) and unmeasured:
+                listing.unmeasured[name] = unmeasured
+
+
+def _host(row: Record, state: str) -> Host:
+    """With no name."""
+    row.require_known(*AMOUNTS)
+    count = row.whole("devices", most=MOST_NODE_DEVICES) or 0
+    used = row.number("used_devices", most=count) or 0
+    return Host(
+        name="",
+        devices=row.listing.devices([DeviceCount(count, kind_of(row) or "gpu", row.text("type"))], row.span),
+        free=tuple(round(min(1.0, max(0.0, index + 1 - used)), 9) for index in range(count)),
+        cpus=cpus_of(row),
+        memory=memory_of(row),
+        used_cpus=row.number("used_cpus") or 0.0,
+        used_memory=row.quantity("used_memory", BYTES) or 0.0,
+        taints=tuple(map(with_effect, row.items("taints"))),
+        partitions=row.items("partitions"),
+        leaf=row.text("leaf") or None,
+        pod=row.text("pod") or None,
+        rack=row.text("clique") or None,
+        down=None if state in _UP else state,
+    )
 
 
 def _names(row: Record) -> Sequence[str]:

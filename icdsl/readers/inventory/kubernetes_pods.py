@@ -26,7 +26,7 @@ from icdsl.readers.inventory.kubernetes_values import (
     texts,
 )
 from icdsl.readers.inventory.listing import DeviceCount, Listing, NodeAllocation
-from icdsl.spec.hosts import NO_OTHERS
+from icdsl.spec.hosts import NO_OTHERS, Tenant
 from icdsl.spec.job import Job, Tasks
 from icdsl.spec.queued import Dependency, Queued
 from icdsl.spec.schema import Origin
@@ -71,7 +71,7 @@ def read_pods(objects: Objects, claims: Claims, listing: Listing) -> None:
             groups[pod.namespace, (group := _group(pod)) or pod.name, bool(group)].append(pod)
     for claim, node, count in claims.unheld():
         name = claim["metadata"]["name"].text()
-        listing.add_claim(NodeAllocation(name, node, claim.where, (count,), movable=False, preemptible=False))
+        listing.add_claim(NodeAllocation(Tenant(name, movable=False, preemptible=False), node, claim.where, (count,)))
     apply_affinities(pods, listing.hosts)
     for (namespace, name, is_group), members in groups.items():
         if not all(pod.node for pod in members):
@@ -120,11 +120,8 @@ def _running(pod: Pod, claims: Claims) -> None:
         listing.unmeasured[pod.node] = frozenset({"devices"})
     is_tied = spec["nodeSelector"] or spec["resourceClaims"] or any(x[REQUIRED] for _, x in spec["affinity"].members())
     started, limit = moment(pod.item["status"]["startTime"]), spec["activeDeadlineSeconds"].number()
-    claim = NodeAllocation(
+    tenant = Tenant(
         f"{pod.namespace}/{pod.name}".lstrip("/"),
-        pod.node,
-        spec["nodeName"].where,
-        (*counts, *(claimed or ())),
         cpus=cpus,
         memory=memory,
         account=pod.namespace or None,
@@ -135,7 +132,7 @@ def _running(pod: Pod, claims: Claims) -> None:
         ends=started + timedelta(seconds=min(limit, _LONGEST)) if started and limit else None,
         listed_as=f"{pod.namespace}/{pod.name}/{pod.item['metadata']['uid'].text()}",
     )
-    listing.add_claim(claim)
+    listing.add_claim(NodeAllocation(tenant, pod.node, spec["nodeName"].where, (*counts, *(claimed or ()))))
 
 
 def _waiting(name: str, members: list[Pod], group: JsonValue | None, claims: Claims) -> None:

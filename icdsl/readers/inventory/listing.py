@@ -10,11 +10,10 @@ from icdsl.base.diagnostics import Diagnostic, Span, SpecError, too_many_errors
 from icdsl.base.units import BYTES, show
 from icdsl.base.wording import counted
 from icdsl.spec.cluster import MOST_DEVICES
-from icdsl.spec.hosts import DeviceType, Host
+from icdsl.spec.hosts import DeviceType, Host, Tenant
 from icdsl.spec.job import Job
-from icdsl.spec.queued import Moment, Reservation
+from icdsl.spec.queued import Reservation
 from icdsl.spec.schema import Block
-from icdsl.spec.selectors import Extended
 from icdsl.spec.validation import validate
 
 MOST_NODE_DEVICES = 1024
@@ -48,23 +47,11 @@ class DeviceCount:
 class NodeAllocation:
     """What a running job holds of one node, before its devices are told apart."""
 
-    job: str
+    #: With no `devices`. Its `memory` is infinite for all that the node has.
+    tenant: Tenant
     node: str
     where: Where
     devices: tuple[DeviceCount, ...] = ()
-    share: float = 1.0
-    cpus: float = 0.0
-    #: Infinite for all that the node has.
-    memory: float = 0.0
-    account: str | None = None
-    movable: bool = True
-    extended: Extended = ()
-    priority: int = 0
-    value: float = 1.0
-    preemptible: bool = True
-    ends: Moment | None = None
-    exclusive: bool = False
-    listed_as: str = ""
 
 
 class Times(NamedTuple):
@@ -118,6 +105,10 @@ class Listing:
         return Span(self.file)
 
     @property
+    def has_errors(self) -> bool:
+        return "error" in self._counts
+
+    @property
     def counts(self) -> str:
         hosts = self.hosts.values()
         parts = [counted(len(hosts), "node")] * bool(hosts)
@@ -127,7 +118,7 @@ class Listing:
             parts.append(f"{show(sum(host.memory or 0 for host in hosts), BYTES)} of memory")
         parts += [counted(len(self.reservations), "reservation")] * bool(self.reservations)
         if self.has_jobs:
-            parts.append(counted(len({claim.job for claim in self.claims}), "running job"))
+            parts.append(counted(len({claim.tenant.name for claim in self.claims}), "running job"))
             parts.append(counted(len(self.waiting), "waiting job"))
         return ", ".join(parts)
 
@@ -208,9 +199,6 @@ class Listing:
             if self._counts[code] <= _WARNINGS_OF_A_KIND:
                 self.diagnostics.append(Diagnostic(code, message, found_at(where), remedy, "warning"))
 
-    def unknown_resource(self, name: str, where: Where) -> None:
-        self.warn("unknown-resource", f"the resource `{name[:80]}` is not understood, and is not planned for", where)
-
     def unread_column(self, name: str, where: Where, remedy: str | None = None) -> None:
         self.warn("unknown-resource", f"the column `{name[:80]}` is not read", where, remedy)
 
@@ -226,7 +214,7 @@ class Listing:
             self.assumptions.append(assumption)
 
     def finish(self) -> "Listing":
-        if self._counts["error"]:
+        if self.has_errors:
             raise SpecError(*self.diagnostics)
         for name, host in self.hosts.items():
             if not self.in_service.get(name, True):

@@ -15,6 +15,7 @@ from icdsl.readers.inventory.entries import JsonValue
 from icdsl.readers.inventory.listing import DeviceCount, Listing, NodeAllocation
 from icdsl.readers.inventory.slurm import MIB, FieldReader, columns, has_shards, is_blank, pairs, records, seconds
 from icdsl.readers.inventory.slurm_requests import Amounts, add_waiting, is_shared, priority_of
+from icdsl.spec.hosts import Tenant
 from icdsl.spec.job import Job
 from icdsl.spec.schema import Origin
 
@@ -154,10 +155,8 @@ class SlurmJob:
             silent = frozenset(what for what, amount in amounts.items() if amount is None)
             detailed, asked = any(self.node_devices.values()), self.asked
             array = asked.get("arrayjobid", "0") != "0" and f"{asked['arrayjobid']}_{asked.get('arraytaskid', 0)}"
-            like = NodeAllocation(
+            like = Tenant(
                 self.whole or array or self.name,
-                "",
-                reader.where,
                 account=account,
                 movable=all(is_blank(asked.get(key)) for key in _PLACING) and is_shared(asked),
                 extended=reader.extended(asked.get("trespernode")),
@@ -173,7 +172,7 @@ class SlurmJob:
                 held = tuple(
                     each for each in (self.node_devices.get(node, devices) if detailed else devices) if each.count
                 )
-                listing.add_claim(replace(like, node=node, devices=held, cpus=cpus, memory=memory))
+                listing.add_claim(NodeAllocation(replace(like, cpus=cpus, memory=memory), node, reader.where, held))
                 if silent:
                     listing.unmeasured[node] = silent | listing.unmeasured.get(node, frozenset())
         elif states & (_WAITING | _HELD) and listing.purpose == "waiting":

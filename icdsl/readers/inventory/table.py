@@ -52,7 +52,7 @@ class Record:
         return tuple(dict.fromkeys(filter(None, map(str.strip, re.split(r"[|,;]", self.text(column))))))
 
     def number(self, column: str, *, least: float = 0, most: float = limits.LARGEST_INTEGER) -> float | None:
-        if not (cell := self.text(column)):
+        if not (cell := self.cells.get(column)) or cell.casefold() in _BLANKS:
             return None
         try:
             number = self.numerals(column).number(cell)

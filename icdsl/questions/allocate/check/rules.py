@@ -56,6 +56,7 @@ class Checker:
         self.problem, self.plan = problem, plan
         self._placed = plan.by_job()
         self._uses: dict[int, _Use] = defaultdict(_Use)
+        self._free: dict[int, list[float]] = {}
         #: Of each admitted job, by its index: its value where it runs, and the devices that it has of each type.
         self.values: dict[int, float] = {}
         self.devices: dict[int, dict[DeviceType, float]] = {}
@@ -102,7 +103,8 @@ class Checker:
         self._uses[node].add(tasks, placement.devices)
         if not math.isclose(placement.share, tasks.share, rel_tol=_ABSOLUTE):
             yield "wrong-devices", f"{what} asks for {show(tasks.share, SHARE)} of a device, not {placement.share:g}"
-        if not hosts_tasks(host, tasks) or not all(accepts(tasks, host.devices[at]) for at in placement.devices):
+        # A copy's devices are by now known to be of one type.
+        if not (accepts(tasks, host.devices[placement.devices[0]]) if placement.devices else hosts_tasks(host, tasks)):
             yield "wrong-devices", f"{what} does not take the sort of device that it has on `{host.name}`"
         if not host.is_in(job.partition):
             yield "node-forbidden", f"{what} is on `{host.name}`, which is not in the partition `{job.partition}`"
@@ -233,8 +235,10 @@ class Checker:
 
     def free(self, node: int) -> list[float]:
         """The share of each device that the plan leaves."""
-        shares = self._uses[node].shares
-        return [max(0.0, free - shares.get(at, 0)) for at, free in enumerate(self.problem.hosts[node].free)]
+        if node not in self._free:
+            shares, free = self._uses[node].shares, self.problem.hosts[node].free
+            self._free[node] = [max(0.0, each - shares.get(at, 0)) for at, each in enumerate(free)]
+        return self._free[node]
 
     def in_use(self, node: int) -> bool:
         host, use = self.problem.hosts[node], self._uses[node]

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterator, Mapping
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from icdsl.milp.program import WRITING_TIME
 from icdsl.questions.allocate.milp.admission import Admission, scaled
 from icdsl.questions.allocate.milp.lending_constraints import Slots
 from icdsl.questions.allocate.search.pricing import NodeClasses
-from icdsl.questions.allocate.state.free_capacity import Binding
+from icdsl.questions.allocate.state.free_capacity import Binding, FreeCapacity
 from icdsl.questions.allocate.state.packing import Allocation, Packing
 
 #: What losing the least job of an earlier goal costs, in the best jobs of this one.
@@ -207,18 +207,30 @@ class MasterProblem:
             np.subtract.at(self._wanted, self._loads[column], count)
 
     def _slots(self) -> Slots:
-        """Lay each fixed column on nodes of its class."""
+        """Lay each fixed column on nodes of its class. Those with the same devices free are laid out alike."""
         available, slots = self._base.available.copy(), defaultdict[tuple[int, int], list[list[Binding]]](list)
         members = [nodes[::-1].tolist() for nodes in self._node_classes.members]
+        types = self._classes.hardware.type.tolist()
+        zones = {level: each.tolist() for level, each in self._admission.zones.items()}
         for column, count in self._fixed.items():
+            numbers = [self._node_classes.items[at] for at in self._loads[column]]
+            layouts: dict[Hashable, list[tuple[int, list[Binding]]]] = {}
             for node in (members[self._owners[column]].pop() for _ in range(count)):
-                for number in (self._node_classes.items[at] for at in self._loads[column]):
-                    if bindings := available.fit(item := self._classes.items[number], node):
-                        available.take_item(item, bindings)
-                        slots[number, int(self._admission.zones[item.level][node])].append(bindings)
+                if (key := (*available.free[node], *types[node])) not in layouts:
+                    layouts[key] = list(self._laid(numbers, node, available))
+                for number, bindings in layouts[key]:
+                    zone = zones[self._classes.items[number].level][node]
+                    slots[number, zone].append([Binding(node, devices) for _, devices in bindings])
         for places in slots.values():
             places.sort(reverse=True)
         return slots
+
+    def _laid(self, numbers: list[int], node: int, available: FreeCapacity) -> Iterator[tuple[int, list[Binding]]]:
+        """Those of these items that fit the node in turn, with their bindings."""
+        for number in numbers:
+            if bindings := available.fit(item := self._classes.items[number], node):
+                available.take_item(item, bindings)
+                yield number, bindings
 
     def _admit(self, slots: Slots, budget: Budget, solver: str) -> dict[int, Allocation]:
         """A MILP chooses the jobs for these slots. With no time for it, the last relaxed plan does."""

@@ -60,6 +60,8 @@ def fill(
 
 def above(packing: Packing, goal: int, also: Container[int] = ()) -> Packing:
     """A copy with only the jobs of earlier goals and of the classes `also`, and the running jobs as they have moved."""
+    if not (goal or also or packing.origins):
+        return Packing(packing.classes)
     kept = packing.copy()
     for job in [job for job in kept.allocated if kept.goal_of(job) >= goal and kept.classes.index_of[job] not in also]:
         kept.release(job)

@@ -1,7 +1,7 @@
 """Lexicographic optimization: greedy plans, then for each goal a bound and the methods to reach it, then tie-breaks."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, cast
 
@@ -14,7 +14,7 @@ from icdsl.questions.allocate.search.greedy import above, fill, in_queue_order, 
 from icdsl.questions.allocate.search.local_search import LocalSearch
 from icdsl.questions.allocate.search.preemption import without_inversions
 from icdsl.questions.allocate.state.free_capacity import FreeCapacity, Policy, max_capacity
-from icdsl.questions.allocate.state.job_classes import JobClasses
+from icdsl.questions.allocate.state.job_classes import JobClass, JobClasses
 from icdsl.questions.allocate.state.packing import ROUNDING, Allocation, Packing, compare
 
 if TYPE_CHECKING:
@@ -33,7 +33,9 @@ _LEAST_WORK, _SETUP = 1000, 500
 _FEW_GOALS = 8
 #: From so many nodes on, the LP is rounded if there are domains, or so many zones of one level.
 _LARGE, _MOST_ZONES = 1000, 256
-#: On those problems, a step of the local search takes so many times as long as its work says.
+#: With so many jobs, greedy plans after the first are tried last, and only if the other methods leave a gap.
+_LONG_QUEUE = 20_000
+#: On large problems, a step of the local search takes so many times as long as its work says.
 _STEP_PRICE = 3
 _ROUNDED = "rounding the linear program"
 #: Values are taken for whole multiples of a unit if that is at least this.
@@ -63,16 +65,17 @@ class LexicographicSearch:
         budget = self._budget
         budget.report("placing greedily")
         federation = self.classes.domains.active and self.classes.hardware.count >= _LARGE
-        for policy in dict.fromkeys((self._prefer, self._policy)):
-            for job_classes in [self._ordered] if federation else [self._ordered, ordered(self.classes, "large")]:
-                if not budget.stopped:
-                    self.offer(fill(self._empty.copy(), job_classes, policy), "best fit")
-        is_open = any(map(self.is_open, range(len(self.bounds))))
-        if is_open and not (budget.stopped or self.classes.floors) and self._rounds_lp:
+        orders = [self._ordered] if federation else [self._ordered, ordered(self.classes, "large")]
+        greedy = [(order, policy) for policy in dict.fromkeys((self._prefer, self._policy)) for order in orders]
+        self._fill(greedy[:1])
+        deferred = greedy[1:] if len(self.classes.index_of) >= _LONG_QUEUE and self._has_gap else []
+        self._fill([] if deferred else greedy[1:])
+        if self._has_gap and not (budget.stopped or self.classes.floors) and self._rounds_lp:
             with budget.share(0.6) as part:
                 self._dive(0, 0, part)
         with budget.share(0.9) as part:
             skipped = self._optimize_all(part)
+        self._fill(deferred if self._has_gap else [])
         if skipped is not None and not budget.stopped:
             self._require_goals(skipped)
             later = [goal for goal in self.classes.value_goals if goal >= skipped]
@@ -91,6 +94,15 @@ class LexicographicSearch:
             if self._reached(goal) < level * (1 - ROUNDING):
                 self.bounds[goal + 1 :], self.rest = self._trivial_bounds[goal + 1 :], None
                 break
+
+    def _fill(self, tries: Iterable[tuple[list[JobClass], Policy]]) -> None:
+        for job_classes, policy in tries:
+            if not self._budget.stopped:
+                self.offer(fill(self._empty.copy(), job_classes, policy), "best fit")
+
+    @property
+    def _has_gap(self) -> bool:
+        return any(map(self.is_open, range(len(self.bounds))))
 
     def _optimize_all(self, budget: Budget) -> int | None:
         """Returns the first of the goals that the work did not reach."""

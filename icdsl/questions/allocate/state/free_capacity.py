@@ -19,6 +19,8 @@ Policy = Literal["first", "packed", "cheapest", "even", "balanced"]
 MANY = 2**31
 #: Nodes that are listed at once for an item, and zones that are tried for a gang.
 _LISTED, _ZONES_TRIED = 256, 12
+#: After so many listed nodes have proved full, first fit tries the last one too, and lists anew if that is full.
+_MISSES = 4
 #: Nodes times items whose capacity is remembered.
 _REMEMBERED = 4_000_000
 #: Some nodes, or all.
@@ -127,15 +129,16 @@ class FreeCapacity:
     def _devices(self, piece: TaskCopies, node: int, free: list[int]) -> tuple[int, ...] | None:
         if not piece.devices:
             return ()
-        if max(free) < piece.share:
+        _, count, share, types = piece
+        if max(free) < share:
             return None
         for device_type, indexes in self.hardware.pools[node]:
-            if device_type in piece.types:
-                able = [at for at in indexes if free[at] >= piece.share]
-                if len(able) >= piece.devices:
-                    if piece.share < WHOLE:
-                        able = sorted(sorted(able, key=free.__getitem__)[: piece.devices])
-                    return tuple(able[: piece.devices])
+            if device_type in types:
+                able = [at for at in indexes if free[at] >= share]
+                if len(able) >= count:
+                    if share < WHOLE and len(able) > count:
+                        able = sorted(sorted(able, key=free.__getitem__)[:count])
+                    return tuple(able[:count])
         return None
 
     def capacity(self, item: Item) -> Ints:
@@ -348,12 +351,15 @@ class FreeCapacity:
                     able = able[ranks == ranks.min()] if policy == "even" else able[np.argsort(ranks, kind="stable")]
                 lists[key] = able[:_LISTED][::-1].tolist()
             nodes = lists.get(key, [])
+            probe_at = len(nodes) - _MISSES if policy == "first" and not fresh else 0
             while nodes:
                 bindings = self.fit(item, nodes[-1])
                 if not bindings or policy == "even":
                     nodes.pop()
                 if bindings:
                     return bindings
+                if 0 < probe_at == len(nodes) and not self.fit(item, nodes[0]):
+                    break
         return None
 
 

@@ -252,7 +252,7 @@ class JobClasses:
 
     def _tier(self, job: Job) -> tuple[int, bool]:
         """A priority's jobs of no value count by number, as a goal of its own, so that no lower one displaces them."""
-        return -job.priority, not self.problem.full_value(job) and job.priority > self.priorities[-1]
+        return -job.priority, job.priority > self.priorities[-1] and not self.problem.full_value(job)
 
     def _limits(self) -> dict[tuple[str | None, str], float]:
         """What is left of each team's quota, and each `require ... <=` under no team."""

@@ -122,8 +122,8 @@ class Packing:
 
     def take(self, job: int, bindings: Sequence[Binding | None], times: int) -> None:
         """Only the capacity of the copies that are placed. With `times` of -1, it is given back."""
-        for need, binding in zip(self.class_of(job).copies, bindings, strict=True):
-            if binding:
+        for at, need in enumerate(self.class_of(job).copies):
+            if binding := bindings[at]:
                 self.available.take(need, binding, times)
 
     def _record(self, job: int, alloc: Allocation, times: int) -> None:

@@ -15,6 +15,15 @@ def counted(count: float, noun: str, plural: str = "") -> str:
     return f"{show(count)} {noun if count == 1 else plural}"
 
 
+def line_rate(bandwidth: float) -> str:
+    """Bytes a second, as ports and cables are sold.
+
+    >>> line_rate(50e9)
+    '400 Gb/s'
+    """
+    return f"{bandwidth * 8 / 1e9:g} Gb/s"
+
+
 def first_few(items: Sequence[object], most: int, form: str = "{}", between: str = ", ") -> str:
     """The first items, each set in `form`, and how many follow.
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from icdsl.answer import Finding
 from icdsl.base.units import LENGTH, show
+from icdsl.base.wording import line_rate
 from icdsl.lang import catalogue
 from icdsl.network.details import BillLine
 from icdsl.network.fabric.topology import Topology
@@ -76,7 +77,9 @@ class _PriceList:
         speed, lanes = self.lanes(bandwidth)
         part: Part = getattr(speed, field)
         count *= lanes
-        return BillLine(kind, f"{_rate(speed)} {_NAMES[field]}", count, count * part.price, count * part.power)
+        return BillLine(
+            kind, f"{line_rate(speed.bandwidth)} {_NAMES[field]}", count, count * part.price, count * part.power
+        )
 
 
 @dataclass(frozen=True)
@@ -148,7 +151,7 @@ def _long_haul(kind: _CableType, prices: _PriceList) -> Iterator[BillLine]:
     part = min(speed.long_haul, key=lambda part: (math.ceil(kind.length / part.reach), part.price))
     count = 2 * links * math.ceil(kind.length / part.reach)
     yield _fibre(math.ceil(links / part.wavelengths), kind.length, prices)
-    item = f"{_rate(speed)} long-haul transceiver for {show(part.reach, LENGTH)}"
+    item = f"{line_rate(speed.bandwidth)} long-haul transceiver for {show(part.reach, LENGTH)}"
     yield BillLine("optics", item, count, count * part.price, count * part.power)
 
 
@@ -174,13 +177,14 @@ def _findings(kinds: list[_CableType], media: tuple[str, ...], prices: _PriceLis
         speed = speeds[worst][0]
         message = (
             f"copper does not reach for {sum(kind.count for kind in long):,} of the cables, which are priced as if it "
-            f"did: the longest is {show(worst.length, LENGTH)}, and the reach at {_rate(speed)} is "
+            f"did: the longest is {show(worst.length, LENGTH)}, and the reach at {line_rate(speed.bandwidth)} is "
             f'{show(speed.reach, LENGTH)}; write `optics = ["copper", "pluggable"]`, or a shorter `cable_length`'
         )
         yield Finding("warning", "past-reach", message)
     if fast := [kind for kind in kinds if speeds[kind][1] > 1]:
         message = (
-            f"the price list ends at {_rate(speeds[fast[0]][0])}, so each faster link is priced as several of those"
+            f"the price list ends at {line_rate(speeds[fast[0]][0].bandwidth)}, "
+            "so each faster link is priced as several of those"
         )
         yield Finding("note", "past-prices", message)
 
@@ -194,7 +198,3 @@ def _merged(lines: list[BillLine]) -> tuple[BillLine, ...]:
         BillLine(*key, *(sum(getattr(line, field) for line in same) for field in ("count", "cost", "power")))
         for key, same in alike.items()
     )
-
-
-def _rate(speed: Speed) -> str:
-    return f"{speed.bandwidth * 8 / 1e9:g} Gb/s"

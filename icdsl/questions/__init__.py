@@ -125,7 +125,7 @@ def formulate(question: Question, budget: Budget, at: datetime | None = None) ->
 
     question = trusted(question, at)
     plain, assumptions, _ = settled(question)
-    opened = formulation.formulate(plain, _planner(plain, budget), budget)
+    opened = formulation.formulate(plain, planner_for(plain, budget), budget)
     return replace(
         opened, answer=lambda options, budget: _judged(question, opened.answer(options, budget), assumptions)
     )
@@ -135,10 +135,10 @@ def graphs(question: Question, at: datetime | None = None) -> "dict[str, nx.Grap
     plain = settled(trusted(question, at)).question
     if not optimizes(plain):
         return dict(resolve("simulate.planner:graphs")(plain))
-    return _planner(plain, Budget()).graphs()
+    return planner_for(plain, Budget()).graphs()
 
 
-def _planner(question: Question, budget: Budget) -> "Planner[Any]":
+def planner_for(question: Question, budget: Budget) -> "Planner[Any]":
     name = _entry(question).planner
     assert name
     planner: Planner[Any] = resolve(name)(question, budget)
@@ -153,9 +153,9 @@ def _answer(question: Question, saved: Mapping[str, Any] | None, options: Option
     if not optimizes(plain):
         answer = resolve("simulate.planner:answer")(plain, saved, options, budget)
     elif saved is None:
-        answer = runner.plan(plain, _planner(plain, budget), options, budget)
+        answer = runner.plan(plain, planner_for(plain, budget), options, budget)
     else:
-        answer = runner.verify(plain, _planner(plain, budget), saved, options, budget)
+        answer = runner.verify(plain, planner_for(plain, budget), saved, options, budget)
     return _judged(question, answer, assumptions)
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from icdsl.base.wording import counted
+from icdsl.base.wording import counted, line_rate
 from icdsl.network.fabric.sizing import Clos
 from icdsl.network.fabric.topology import Topology
 
@@ -32,8 +32,8 @@ def describe(topology: Topology) -> str:
         text = f"{types if len(devices) <= _MOST_TYPES else counted(devices.total(), 'device')} in {text}"
     if len(topology.node_names) < 2 or not len(topology.hops):
         return text
-    speeds = dict.fromkeys(f"{end(topology.nics.bandwidth) * 8 / 1e9:g}" for end in (np.min, np.max))
-    return f"{text}, with {' to '.join(speeds)} Gb/s NICs, on {_fabric(topology)}"
+    speeds = dict.fromkeys(line_rate(end(topology.nics.bandwidth)) for end in (np.min, np.max))
+    return f"{text}, with {' to '.join(speeds)} NICs, on {_fabric(topology)}"
 
 
 def _fabric(topology: Topology) -> str:

@@ -10,19 +10,15 @@ from icdsl.base.budget import Budget
 from icdsl.base.codec import encode
 from icdsl.base.hostlist import host_range
 from icdsl.base.units import TIME, show
-from icdsl.questions import runner
+from icdsl.questions import planner_for, runner
 from icdsl.questions.measurement import Measurement
 from icdsl.questions.options import Options
-from icdsl.questions.planner import Planner
 from icdsl.questions.requirements import judge
-from icdsl.questions.segment.sizing.planner import SizingPlanner
 from icdsl.questions.segment.sizing.validate import with_batch
 from icdsl.questions.segment.transformer.measure import Measured
 from icdsl.questions.segment.transformer.plan import Plan
-from icdsl.questions.segment.transformer.planner import TransformerPlanner
 from icdsl.questions.segment.transformer.problem import problem_of
 from icdsl.questions.segment.transformer.traffic import Step
-from icdsl.questions.serve.planner import ServePlanner
 from icdsl.questions.simulate.details import SimulateDetails
 from icdsl.questions.simulate.service import INTERVALS, Bursts, Service
 from icdsl.questions.simulate.traffic import Scheduled
@@ -63,7 +59,7 @@ def _answer(
     if question.on and not question.on.device_count:
         why = "the questions before it take all of its nodes; give each a cluster with an `exclude` of the others'"
         return Answer(question="simulate", status="unknown", findings=without_plan(why))
-    planner = _planner(question, budget)
+    planner = planner_for(question, budget)
     if saved is not None:
         # What was saved beside the plan, such as the transfers' times, is no part of it.
         return runner.verify(question, planner, planner.save(planner.load(saved)), options, budget)
@@ -72,12 +68,6 @@ def _answer(
         return replace(found, findings=without_plan(found.findings[0].message))
     checked = runner.verify(question, planner, found.plan, options, budget)
     return replace(checked, stopped=found.stopped, findings=(*found.findings, *checked.findings))
-
-
-def _planner(question: Segment | Serve, budget: Budget) -> Planner[Any]:
-    if isinstance(question, Serve):
-        return ServePlanner(question, budget)
-    return SizingPlanner(question, budget) if question.is_sized else TransformerPlanner(question, budget)
 
 
 class Replay:

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import accumulate
 
 from icdsl.base.diagnostics import Diagnostic, SpecError
 from icdsl.questions.segment.decisions import listed
 from icdsl.questions.segment.transformer import validate as one_size
 from icdsl.questions.segment.validate import devices_of
+from icdsl.questions.trainer import validate_job
 from icdsl.spec import Segment
 
 #: Each batch is a search of its own over all counts of nodes.
@@ -20,9 +22,7 @@ def with_batch(question: Segment, batch: int) -> Segment:
 
 def device_counts(question: Segment) -> list[int]:
     """Those of the first node, the first two, and so on."""
-    counts = [0]
-    counts += (counts[-1] + node.device_count for _, node in question.cluster.hosts() if node.device_count)
-    return counts[1:]
+    return list(accumulate(node.device_count for _, node in question.cluster.hosts() if node.device_count))
 
 
 def baseline_devices(question: Segment) -> int | None:
@@ -76,13 +76,13 @@ def _unanswerable(question: Segment) -> Iterator[Diagnostic]:
 
 def _first_count(question: Segment) -> int | None:
     """The fewest devices that the job's pins leave a split for."""
-    if not question.trained.parallel and not isinstance(question.cuts, tuple):
+    if not (question.trained.parallel or isinstance(question.cuts, tuple)) or any(validate_job(question.trained)):
         return None
     from icdsl.questions.segment.transformer.splits import NoSplit, layouts
 
     try:
         space = one_size.space_of(question)
-    except (SpecError, AssertionError):
+    except SpecError:
         return None
     for devices in device_counts(question):
         try:

@@ -1,5 +1,6 @@
 import math
 from itertools import permutations, product
+from pathlib import Path
 from random import Random
 
 import pytest
@@ -145,3 +146,8 @@ def test_a_milp_past_its_limit_is_refused():
     jobs = (job(f"j{at}", 8, 1 + 2**at / 1000) for at in range(16))
     with pytest.raises(icdsl.SpecError, match="limit of 200,000"):
         icdsl.formulate(icdsl.loads(spec(*jobs)), "q")
+
+
+def test_a_reservation_starts_on_time_though_the_job_before_it_has_given_way():
+    example = icdsl.load(Path(__file__).parents[2] / "specs" / "queue.icn", params={"cap": 16})
+    assert icdsl.plan(example, only="day").answers["day"].verified

@@ -116,6 +116,10 @@ class Replay:
             heappush(self.events, (now, _READY, victim))
         for time in scheduler.alarms:
             heappush(self.events, (time, _WAKE, 0))
+        # The job for whose end a reservation waits may since have given up its own, so that nothing happens then.
+        due = min((each.start for each in scheduler.reserved.values()), default=math.inf)
+        if due < (self.events[0][0] if self.events else math.inf):
+            heappush(self.events, (due, _WAKE, 0))
         scheduler.started, scheduler.preempted, scheduler.alarms, scheduler.has_news = [], [], [], False
 
     def _met(self, name: str, event: str) -> None:

@@ -23,7 +23,7 @@ EXCERPT = """(headings) => {
     if (each.matches("h3, .standing")) shown = headings.includes(each.textContent);
     if (!shown || each.matches("details")) each.remove();
   }
-  for (const each of document.querySelectorAll("header, footer")) each.remove();
+  for (const each of document.querySelectorAll("header, footer, .metrics > :nth-child(n + 5)")) each.remove();
   document.querySelector(".icdsl").style.display = "flow-root";
   document.querySelector("article").style.height = "calc(100vh - 2rem)";
 }"""

@@ -9,6 +9,10 @@ from icdsl.report.charts import Chart, stacked
 from icdsl.report.parts import figure, metric_of, readings, words
 
 _MODELLED = "in the cost model"
+#: Past this, "within" so many percent would be read as a far better guarantee than it is.
+_WIDE_GAP = 0.3
+#: The questions whose reader decides on the hardware, and so wants its cost first.
+_BUYING = ("segment", "study")
 
 
 def without_plan(answer: Answer) -> str:
@@ -55,7 +59,14 @@ def beside_baseline(answer: Answer) -> tuple[float, float, str]:
 
 
 def change(ours: float, theirs: float) -> str:
+    """How one figure compares with another.
+
+    >>> change(9, 10), change(76, 36)
+    ('10 % less', '2.11 times as high')
+    """
     share = ours / theirs - 1
+    if share >= 1:
+        return f"{ours / theirs:,.{2 if share < 9 else 1 if share < 99 else 0}f} times as high"
     return f"{figure(abs(share), SHARE)} {'less' if share < 0 else 'more'}" if round(share, 4) else "the same"
 
 
@@ -88,6 +99,10 @@ def _gap(answer: Answer) -> Iterator[str]:
         yield "How near it is to the best plan is not known."
     elif answer.status == "optimal" and round(objective.gap, 4) == 0:
         yield "It is proved the best plan in scope, by the cost model."
+    elif objective.gap > _WIDE_GAP:
+        metric = metric_of(answer, objective.metric)
+        bound = figure(objective.bound * metric.unit, metric.dimension)
+        yield f"Its bound is loose: all that is proved is that no plan in scope does better than {bound}."
     else:
         gap = figure(max(objective.gap, 1e-4), SHARE)
         yield f"It is proved within {gap} of the best plan in scope, by the cost model."
@@ -97,5 +112,6 @@ def _gap(answer: Answer) -> Iterator[str]:
 
 def _cost(answer: Answer) -> Iterator[str]:
     verbs = {"cluster_cost": "costs", "cluster_power": "draws"}
-    if figures := [f"{verbs[each.key]} {each.shown}" for each in readings(answer, verbs)]:
+    figures = [f"{verbs[each.key]} {each.shown}" for each in readings(answer, verbs)]
+    if figures and answer.question in _BUYING:
         yield f"The whole cluster {' and '.join(figures)}."

@@ -20,6 +20,13 @@ MOST_ROWS = 64
 MOST_SORTED_CELLS = 100_000
 _MOST_CHARACTERS = 160
 ABSENT = "-"
+#: The field's own terms for these metrics, and for these words of any.
+_NAMES = {
+    "first_token_time": "first token time (TTFT)",
+    "token_time": "token time (TPOT)",
+    "cache_per_token": "KV cache per token",
+}
+_ACRONYMS = {"mfu": "MFU", "pfc": "PFC", "dcbx": "DCBX", "flops": "FLOPs"}
 
 
 @dataclass(frozen=True)
@@ -56,7 +63,7 @@ class Reading(NamedTuple):
 
     @property
     def name(self) -> str:
-        return words(self.key)
+        return _NAMES.get(self.key) or words(self.key)
 
     @property
     def is_notable(self) -> bool:
@@ -74,6 +81,8 @@ class Section:
     brief: int = 0
     #: Metrics that stand here, and not at the head of the answer. The terminal shows those that are notable.
     readings: Sequence[Reading] = ()
+    #: Metrics that its table shows, and that the head of the answer therefore leaves out.
+    covers: Collection[str] = ()
 
 
 def known_metrics(answer: Answer) -> Mapping[str, Metric]:
@@ -127,7 +136,7 @@ def factor(value: float | None) -> str:
 
 
 def words(key: str) -> str:
-    return key.replace("_", " ")
+    return " ".join(_ACRONYMS.get(word, word) for word in key.split("_"))
 
 
 def clipped(text: str) -> str:

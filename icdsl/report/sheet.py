@@ -65,6 +65,7 @@ def sheet(name: str, answer: Answer) -> Sheet:
     titles = {section.title for section in sections}
     sections += (section for section in network.sections(answer) if section.title not in titles)
     elsewhere = {reading.key for section in sections for reading in section.readings}
+    elsewhere.update(key for section in sections for key in section.covers)
     ordered = dict.fromkeys((*known_metrics(answer), *answer.metrics))
     own = module.headline(answer) if module and answer.status != "infeasible" else ""
     findings = list(_findings(answer))
@@ -123,7 +124,7 @@ def _method(answer: Answer) -> Iterator[tuple[str, str]]:
             yield "Gap", f"unknown: {modelled}, and no bound was proved"
         yield "Scope", objective.scope
     if answer.method:
-        yield "Method", answer.method
+        yield "Found by", answer.method
     if answer.stopped in _STOPS:
         yield "Stopped", _STOPS[answer.stopped]
 

@@ -36,6 +36,7 @@ def test_the_cut_avoids_the_costly_tensor_and_says_why(tmp_path):
     assert stages(answer) == [[0], [1, 2, 3]]
     assert answer.metrics == pytest.approx({"step_time": 0.007, "peak_memory": 30})
     assert answer.baseline.value == pytest.approx(0.014)
+    assert [[end["id"] for end in each.pop("ends")] for each in answer.details["stages"]] == [[0], [1, 3]]
     assert answer.details["stages"] == [
         pytest.approx({"compute": 0.004, "traffic": 0.001, "idle": 0.002, "memory": 10}),
         pytest.approx({"compute": 0.006, "traffic": 0.001, "idle": 0, "memory": 30}),
@@ -99,6 +100,13 @@ def test_minimum_cuts_see_that_the_cpu_takes_only_one_of_two_costly_operators(tm
         each["cpuLatency"] = 5
     answer = ask(tmp_path, document, "contiguous = false")
     assert (answer.objective.bound, answer.details["proof"]) == (pytest.approx(0.009), "minimum cuts")
+
+
+@pytest.mark.parametrize(("memory", "bound"), [(15, 0.019), (25, 0.011)])
+def test_minimum_cuts_keep_apart_what_cannot_share_a_device(tmp_path, memory, bound):
+    document = line([1, 1, 1], [9, 9]) | {"maxFPGAs": 3, "maxCPUs": 0, "maxSizePerFPGA": memory}
+    groups = groups_of(problem_of(spec_of(tmp_path, document).questions["q"]))
+    assert min_cut_bound(groups, 0, 1, Budget()) == pytest.approx(bound)
 
 
 def test_minimum_cuts_never_pass_brute_force(tmp_path):

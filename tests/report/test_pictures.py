@@ -82,7 +82,7 @@ def test_nodes_show_their_jobs_and_what_is_stranded():
     assert "1 node is wholly idle" in shown[FILLED].note
     assert shown["What is stranded"].chart.rows == [("h100, 2 or 3 free", [Bar("with no CPU left", 0, 3)])]
     assert answer.metrics["stranded"] == 3
-    assert shown["Refused: 1"].chart.totals == ["2 jobs", "1 job"]
+    assert len(shown["Refused: 1"].table.rows) == 1 and next(iter(shown)) == "Refused: 1"
 
 
 def test_many_nodes_are_shown_as_groups():
@@ -248,8 +248,11 @@ def test_stranded_slices_are_counted_by_size(tmp_path):
 
 def test_a_study_opens_with_its_best_design_and_its_lead():
     report = sheet("choice", every_kind().answers["choice"])
-    assert "800 Gb/s NICs" in report.headline and "Against the runner-up (" in report.margins[0]
-    assert [each.title for each in report.sections][:2] == ["The best design's fabric", "Cost and energy"]
+    assert "800 Gb/s NICs" in report.headline and "Against the runner-up (" in report.margins[1]
+    assert [each.title for each in report.sections][:2] == [
+        "The best design's fabric",
+        "The network's bill of materials",
+    ]
     assert report.sections[1].table.rows[0][0] == "in all"
 
 

@@ -110,7 +110,7 @@ def test_a_simulation_is_explained():
     assert "cut off" in shown["The worst single failures"].table.rows[0]
     assert {"node-leaf", "leaf-spine"} <= {row[0] for row in shown["Utilization by tier"].table.rows}
     assert show(answer.metrics["max_queue"], BYTES) in shown["Queues, pauses and loss"].table.rows[0]
-    assert shown["Cost and energy"].table.rows[0][2] == f"{answer.metrics['network_cost']:,.0f} USD"
+    assert shown["The network's bill of materials"].table.rows[0][2] == f"{answer.metrics['network_cost']:,.0f} USD"
     html, markdown, _ = all_forms(busy())
     assert all(title in html and f"### {title}" in markdown for title in (*shown, "ECMP", "Traffic classes", "Fabric"))
 

@@ -45,7 +45,9 @@ def measure(problem: Problem, plan: Plan) -> Measurement:
     metrics["preempted"] = len(plan.preempted) + len(plan.runs) - len(waits)
     details = Details(
         began=written(problem.now) if problem.is_live else None,
-        sizes=tuple(summary("up to " * (x > 2) + counted(x, unit), own) for x, own in sorted(sizes.items())),
+        sizes=tuple(
+            summary(f"{x // 2 + 1:,} to " * (x > 2) + counted(x, unit), own) for x, own in sorted(sizes.items())
+        ),
         teams=tuple(summary(team or "none", own) for team, own in teams.items() if len(teams) > 1),
         timeline=timeline,
         submits=tuple(max(0.0, requests[run.job].submit) for run in plan.runs if len(plan.runs) <= _MOST_SUBMITS),

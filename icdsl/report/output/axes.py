@@ -8,10 +8,11 @@ from icdsl.base.units import BYTES, ENERGY, LONGEST_IN_SECONDS, MONEY_RATE, NUMB
 from icdsl.report.charts import Axis, Chart, Plot
 
 _MOST_TICKS = 8
+_HOUR, _DAY = 3600, 86400
 #: The units in which an axis may be counted, so that its ticks are round numbers as `show` writes them.
 _UNITS = {
     BYTES: (1, 2**10, 2**20, 2**30, 2**40),
-    TIME: (1, 60, 3600, 86400),
+    TIME: (1, 60, _HOUR, _DAY),
     ENERGY: (3600,),
     MONEY_RATE: (1 / 3600,),
 }
@@ -52,7 +53,9 @@ class Scale:
         return self.dimension == TIME and self.high < LONGEST_IN_SECONDS
 
     def _shown(self, value: float) -> str:
-        """Among seconds, a whole minute is in seconds too."""
+        """Among seconds, a whole minute is in seconds too; and among hours, a day is in hours."""
+        if self.dimension == TIME and not self.log and self._unit(self.high / 2) < _DAY <= value:
+            return f"{show(value / _HOUR)} h"
         return f"{show(value)} s" if self._in_seconds and value >= 1 else show(value, self.dimension)
 
     def _unit(self, size: float) -> float:

@@ -63,7 +63,7 @@ class _Writer:
         if not section.table or not section.brief:
             return
         rows, rest = section.table.first(section.brief)
-        lines = list(self._table([section.table.columns, *rows], section.table.figures))
+        lines = list(self._table([section.table.columns, *rows], section.table.figures, headed=True))
         if max(map(len, lines)) <= self._width:
             yield from (self._paint("faint", lines[0]), *lines[1:])
         else:
@@ -81,11 +81,19 @@ class _Writer:
         return _wrap(printable(text), self._width, _INDENT)
 
     def _table(
-        self, rows: Sequence[Sequence[str]], figures: Collection[int] = (), narrowest: int = _NARROWEST
+        self,
+        rows: Sequence[Sequence[str]],
+        figures: Collection[int] = (),
+        narrowest: int = _NARROWEST,
+        *,
+        headed: bool = False,
     ) -> Iterator[str]:
-        """The widest columns are folded until the table fits, if it can."""
+        """Long headings, and then the widest columns, are folded until the table fits, if it can."""
         cells = [list(map(printable, row)) for row in rows]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        if headed and sum(widths) + len(_GUTTER) * (len(widths) - 1) > self._width:
+            columns = zip(*cells, strict=True)
+            widths = [max(len(heading) * 2 // 3, *map(len, (*heading.split(), *rest))) for heading, *rest in columns]
         while sum(widths) + len(_GUTTER) * (len(widths) - 1) > self._width and max(widths) > narrowest:
             widths[widths.index(max(widths))] -= 1
         for row in cells:

@@ -33,11 +33,13 @@ def headline(answer: Answer) -> str:
     admitted, details = answer.metrics["admitted"], decode(answer.details, Details, "details")
     queued, owned = sum(each.jobs for each in details.priorities), sum(each.devices for each in details.types)
     devices = f", on {figure(answer.metrics['devices'])} of {counted(owned, 'device')}" * bool(owned and admitted)
-    ended = (
-        f", once {counted(int(count), 'running job ends', 'running jobs end')}"
-        if (count := answer.metrics.get("preempted"))
-        else ""
-    )
+    changes = {"preempted": ("ends", "end"), "moved": ("moves", "move")}
+    first = [
+        counted(count, f"running job {one}", f"running jobs {many}")
+        for key, (one, many) in changes.items()
+        if (count := answer.metrics.get(key))
+    ]
+    ended = f", once {' and '.join(first)}" * bool(first)
     verb = "is" if admitted == 1 else "are"
     return f"{figure(admitted)} of {counted(queued, 'job')} {verb} admitted{devices}{ended}."
 
@@ -45,23 +47,23 @@ def headline(answer: Answer) -> str:
 def sections(answer: Answer) -> Iterator[Section]:
     plan = decode(answer.plan, Plan, "plan") if answer.plan else EMPTY
     details = decode(answer.details, Details, "details")
+    if plan.preempted:
+        facts = decode(answer.facts.get("preempted", {}), dict[str, PreemptedFacts], "facts", "preempted")
+        yield _preempted(plan.preempted, facts, details.preempted)
+    if plan.moves:
+        rows = [[clipped(each.job), clipped(each.source), _place(each.node, each.devices)] for each in plan.moves]
+        yield Section("Running jobs that move", Table(("job", "from", "to"), rows), brief=8)
+    if plan.refused:
+        yield _refused(plan.refused, answer.metrics.get("admitted", 0))
+    if plan.placements:
+        yield _admitted(plan, details.slowed)
     if details.types:
         yield _types(details.types)
     yield from filling.sections(plan, details)
-    if plan.refused:
-        yield _refused(plan.refused, answer.metrics.get("admitted", 0))
     yield from domains.sections(details)
     yield from resilience.sections(plan, details)
     if len(details.priorities) > 1:
         yield _priorities(details.priorities, details.bounds)
-    if plan.placements:
-        yield _admitted(plan, details.slowed)
-    if plan.moves:
-        rows = [[clipped(each.job), clipped(each.source), _place(each.node, each.devices)] for each in plan.moves]
-        yield Section("Running jobs that move", Table(("job", "from", "to"), rows), brief=8)
-    if plan.preempted:
-        facts = decode(answer.facts.get("preempted", {}), dict[str, PreemptedFacts], "facts", "preempted")
-        yield _preempted(plan.preempted, facts, details.preempted)
     if details.traffic:
         yield _traffic(details.traffic)
 
@@ -123,7 +125,8 @@ def _refused(refused: Sequence[Refusal], admitted: float) -> Section:
     counts = [("admitted", "admitted", admitted), *((code, "refused", count) for code, count in codes)]
     bars = [(label, stacked({kind: count})) for label, kind, count in counts]
     chart = Chart(NUMBER, bars, ["admitted", "refused"], totals=[counted(count, "job") for *_, count in counts])
-    return Section(f"Refused: {len(refused):,}", Table(("jobs", "code", "why"), rows), chart, brief=6)
+    table = Table(("jobs", "code", "why"), rows)
+    return Section(f"Refused: {len(refused):,}", table, chart if len(refused) > _LISTED else None, brief=6)
 
 
 def _traffic(traffic: Sequence[Contention]) -> Section:

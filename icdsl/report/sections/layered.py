@@ -47,10 +47,10 @@ def _planned(answer: Answer) -> Sequence[LayeredStage]:
 def _strategies(strategies: Sequence[Strategy]) -> Section:
     simulated = all(each.simulated or not each.value for each in strategies)
     times = {each.name: each.simulated if simulated else each.value for each in strategies}
-    ours = times[strategies[0].name]
+    ours, labels = times[strategies[0].name], {strategies[0].name: f"this plan ({strategies[0].name})"}
     rows = [
         [
-            each.name,
+            labels.get(each.name, each.name),
             each.reason or figure(each.simulated, TIME),
             factor(time / ours if (time := times[each.name]) and ours else None),
             figure(each.value, TIME),
@@ -60,7 +60,7 @@ def _strategies(strategies: Sequence[Strategy]) -> Section:
         for each in strategies
     ]
     columns = ("strategy", "simulated", "ratio", "modelled", "memory", "devices", "stages", "micro-batch")
-    bars = [(name, stacked({"step": time or 0})) for name, time in times.items()]
+    bars = [(labels.get(name, name), stacked({"step": time or 0})) for name, time in times.items()]
     chart = Chart(TIME, bars, ["step"], totals=[figure(time, TIME) for time in times.values()])
     note = "Each strategy's best plan. Layer-based gives each stage one device; cross-layer divides every layer."
     for each in strategies:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from icdsl.answer import Answer
 from icdsl.base.codec import decode
 from icdsl.base.units import BANDWIDTH, BYTES, MONEY, NUMBER, POWER, SHARE, TIME
+from icdsl.base.wording import first_few
 from icdsl.network.details import (
     BillLine,
     Bottleneck,
@@ -21,6 +22,8 @@ from icdsl.spec.lossless import LOSSLESS_METRICS
 from icdsl.spec.network import CLUSTER_METRICS, STEP_METRICS, TOKEN_METRICS
 
 _COSTS = (*CLUSTER_METRICS, *STEP_METRICS, *TOKEN_METRICS, "network_cost", "network_power")
+#: Of the transfers on a link, those that are named.
+_CARRIED = 3
 
 
 def details_of(answer: Answer) -> NetworkDetails:
@@ -29,15 +32,16 @@ def details_of(answer: Answer) -> NetworkDetails:
 
 def cost_sections(answer: Answer, brief: int = 0) -> Iterator[Section]:
     costs, bill = readings(answer, _COSTS), details_of(answer).bill
-    if costs or bill:
-        note = "The table is the network's bill of materials." if bill else ""
-        yield Section("Cost and energy", _bill(bill) if bill else None, note=note, readings=costs, brief=brief)
+    if costs:
+        yield Section("Cost and energy", readings=costs)
+    if bill:
+        yield Section("The network's bill of materials", _bill(bill), brief=brief)
 
 
 def sections(answer: Answer) -> Iterator[Section]:
     network = details_of(answer)
-    yield from cost_sections(answer)
     if answer.question != "simulate":
+        yield from cost_sections(answer)
         yield from fabric.sections(answer)
     if network.bottlenecks:
         # Where the network is not the question, a link that matters is a finding already.
@@ -56,6 +60,8 @@ def sections(answer: Answer) -> Iterator[Section]:
         yield Section("Queues, pauses and loss", _queues(queues) if queues else None, note=note, readings=lossless)
     if network.classes:
         yield _classes(network.classes)
+    if answer.question == "simulate":
+        yield from cost_sections(answer)
     if network.fabric:
         yield _fabric(network.fabric)
 
@@ -67,7 +73,7 @@ def _bottlenecks(links: Sequence[Bottleneck], brief: int) -> Section:
             link.tier,
             figure(link.utilization, SHARE),
             factor(link.slowdown),
-            ", ".join(f"{clipped(name)} ({figure(size, BYTES)})" for name, size in link.shared_by.items()),
+            first_few([f"{clipped(name)} ({figure(size, BYTES)})" for name, size in link.shared_by.items()], _CARRIED),
         ]
         for link in links
     ]

@@ -32,7 +32,7 @@ def headline(answer: Answer) -> str:
     above = answer.metrics["imbalance"] - 1
     load = f"{figure(above, SHARE)} more than the mean" if round(above, 4) > 0 else "no more than the mean"
     copies = decode(answer.details, ServingDetails, "details").copies
-    devices = decode(answer.plan, ServingPlan, "plan").layers[0].devices
+    devices = [held for held in decode(answer.plan, ServingPlan, "plan").layers[0].devices if held]
     moves = f"After {counted(len(copies), 'expert is', 'experts are')} copied, the" if copies else "The"
     return f"{moves} busiest of {counted(len(devices), 'device')} carries {load}."
 

@@ -7,7 +7,7 @@ from icdsl.answer import Answer
 from icdsl.base.codec import decode
 from icdsl.base.units import BYTES, TIME
 from icdsl.base.wording import counted
-from icdsl.questions.segment.profiled.details import ProfiledCut, ProfiledDetails, StagePeriod
+from icdsl.questions.segment.profiled.details import NamedNode, ProfiledCut, ProfiledDetails, StagePeriod
 from icdsl.questions.segment.profiled.plan import ProfiledPlan, ProfiledStage
 from icdsl.report.charts import Bar, Chart, stacked
 from icdsl.report.parts import MOST_ROWS, Section, Table, clipped, figure
@@ -31,8 +31,9 @@ def sections(answer: Answer) -> Iterator[Section]:
     details = decode(answer.details, ProfiledDetails, "details")
     if details.stages:
         stages = decode(answer.plan, ProfiledPlan, "plan").stages
+        yield _operators(stages, details.stages)
         yield _timeline(details.stages[:MOST_ROWS], details.cuts or (), answer.metrics["step_time"])
-        yield _stages(stages, details.stages)
+        yield _times(details.stages)
         yield from _memory(stages, details.stages, details.capacity or 0)
     if details.cuts:
         yield _cuts(details.cuts)
@@ -57,17 +58,27 @@ def _timeline(figures: Sequence[StagePeriod], cuts: Sequence[ProfiledCut], perio
     return Section("Pipeline", chart=Chart(TIME, rows, kinds), note=note)
 
 
-def _stages(stages: Sequence[ProfiledStage], figures: Sequence[StagePeriod]) -> Section:
+def _named(node: NamedNode) -> str:
+    return clipped(node.name or f"node {node.id}")
+
+
+def _operators(stages: Sequence[ProfiledStage], figures: Sequence[StagePeriod]) -> Section:
     rows = [
         [
             str(index),
             ", ".join([stage.kind, *stage.devices]),
             figure(len(stage.operators)),
-            *step_cells(own, own.memory),
+            " … ".join(map(_named, own.ends)),
         ]
         for index, (stage, own) in enumerate(zip(stages, figures, strict=True))
     ]
-    table = Table(("stage", "device", "operators", *SPENT, "memory"), rows, {0, *range(2, 7)})
+    table = Table(("stage", "device", "operators", "first and last"), rows, {0, 2})
+    return Section("Stages", table, note="The JSON lists every operator of each.", brief=_BRIEF)
+
+
+def _times(figures: Sequence[StagePeriod]) -> Section:
+    rows = [[str(index), *step_cells(own, own.memory)] for index, own in enumerate(figures)]
+    table = Table(("stage", *SPENT, "memory"), rows, range(5))
     note = "Each stage's time for one sample. The stage that is never idle sets the pace."
     return Section("Where the time goes", table, spent_chart(figures), note, brief=_BRIEF)
 
@@ -91,7 +102,7 @@ def _cuts(cuts: Sequence[ProfiledCut]) -> Section:
             figure(cut.tensors),
             figure(cut.bytes, BYTES),
             figure(cut.time, TIME),
-            clipped(cut.costliest.name or f"node {cut.costliest.id}"),
+            _named(cut.costliest),
         ]
         for cut in sorted(cuts, key=lambda cut: -cut.time)
     ]

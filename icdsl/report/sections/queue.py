@@ -31,10 +31,6 @@ def sections(answer: Answer) -> Iterator[Section]:
         return
     details = decode(answer.details, Details, "details")
     plan = decode({**answer.plan, "runs": answer.plan["runs"][: len(details.submits)]}, Plan, "plan")
-    if len(details.policies) > 1:
-        yield _waits("Policies", "policy", details.policies)
-    if plan.runs:
-        yield _runs(plan.runs, details)
     if plan.refused:
         alike: dict[tuple[str, str], list[str]] = {}
         for each in plan.refused:
@@ -44,12 +40,16 @@ def sections(answer: Answer) -> Iterator[Section]:
     if plan.preempted:
         rows = [[clipped(each.job), figure(each.at, TIME)] for each in plan.preempted]
         yield Section("Running jobs that are preempted", Table(("job", "at"), rows, {1}), brief=6)
-    if details.timeline:
-        yield from _over_time(details.timeline)
+    if len(details.policies) > 1:
+        yield _waits("Policies", "policy", details.policies)
     if len(details.sizes) > 1:
         yield _waits("Waits by size", "size", details.sizes)
     if details.teams:
         yield _waits("Waits by team", "team", sorted(details.teams, key=lambda each: -each.mean))
+    if plan.runs:
+        yield _runs(plan.runs, details)
+    if details.timeline:
+        yield from _over_time(details.timeline)
 
 
 def _waits(title: str, heading: str, waits: Sequence[Waits]) -> Section:

@@ -254,7 +254,9 @@ def _time(ours: Mapping[str, float], baseline: BaselinePlan | None, parallel: Ma
     if baseline:
         layers = clipped(", ".join(map(str, baseline.layers)))
         split = _differences(baseline.parallel, parallel) or "the same split"
-        note += f" The baseline has {split}, and its layers by stage are {layers}."
+        note += (
+            f" The baseline has {split}" + f", and its stages have {layers} layers" * (len(baseline.layers) > 1) + "."
+        )
     totals = [figure(sum(time.values()), TIME) for time in plans.values()]
     chart = Chart(TIME, bars, list(map(words, kinds)), totals=totals, muted={"pipeline bubble"})
     return Section("Where the time goes", Table(columns, rows, range(1, len(columns))), chart, note, brief=len(rows))

@@ -23,6 +23,7 @@ from icdsl.report.parts import ABSENT, MOST_ROWS, Section, Table, clipped, figur
 from icdsl.spec.serve import PERCENTILES
 
 _LATENCIES = {"first_token_time": "TTFT", "token_time": "TPOT", "request_time": "whole request"}
+_TAILS = {"first_token_time_p99", "token_time_p99"}
 _MODES = {False: "colocated", True: "disaggregated"}
 #: What a chart calls these keys of the details.
 _LABELS = {KV_CACHE_WAIT: "wait for KV cache", "cache": "KV cache"}
@@ -49,12 +50,13 @@ def headline(answer: Answer) -> str:
 
 def sections(answer: Answer) -> Iterator[Section]:
     details = decode(answer.details, Details, "details")
-    if details.curve and len(details.curve) > 1:
-        yield _curve(details.curve, _limits(answer, "token_time"))
     if groups := details.groups:
+        yield _replicas(groups, bool(details.traffic))
         if details.traffic:
             yield _percentiles(answer, details.traffic)
-        yield _replicas(groups, bool(details.traffic))
+    if details.curve and len(details.curve) > 1:
+        yield _curve(details.curve, _limits(answer, "token_time"))
+    if groups:
         yield _times(groups)
         if details.first_token and len(details.first_token) > 1:
             label = "mean request" if details.traffic else "slowest replica"
@@ -97,7 +99,10 @@ def _percentiles(answer: Answer, traffic: TrafficFigures) -> Section:
         f"{figure(traffic.rate / traffic.capacity, SHARE)} of what the plan can carry. {traffic.preempted:,} were "
         f"preempted, and {figure(answer.metrics.get('cache_hit_rate'), SHARE)} of the prompts' tokens were cached."
     )
-    return Section("Latency", Table(("latency", *ends), rows, range(1, 1 + len(ends))), note=note, brief=len(rows))
+    # The tails of TTFT and TPOT stay at the head too, for their ranges.
+    covers = {f"{name}_p{each}" for name in _LATENCIES for each in PERCENTILES} - _TAILS
+    table = Table(("latency", *ends), rows, range(1, 1 + len(ends)))
+    return Section("Latency", table, note=note, brief=len(rows), covers=covers)
 
 
 def _replicas(groups: Sequence[GroupFigures], at_a_rate: bool) -> Section:
@@ -113,7 +118,7 @@ def _replicas(groups: Sequence[GroupFigures], at_a_rate: bool) -> Section:
             ABSENT if each.role == "decode" else figure(each.first_token_time, TIME),
             ABSENT if each.role == "prefill" else figure(each.token_time, TIME),
         ]
-        for each in groups
+        for each in sorted(groups, key=lambda each: each.role == "decode")
     ]
     columns = ("role", "replicas", "device", "split", "concurrency", "KV capacity", "requests/s", "TTFT", "TPOT")
     fullest = "at its fullest, before any transfer; prefill that has rate to spare answers sooner"

@@ -38,8 +38,9 @@ def assurance(answer: Answer) -> Iterator[str]:
     goals, (_, ranked) = _goals(answer), _rows(answer)
     if not ranked or not goals:
         return
-    said = [f"It {_has(answer, ranked[0], goals)}."] * bool(_hardware(answer, ranked))
-    said += winner.margins(answer, ranked, goals)
+    if _hardware(answer, ranked):
+        yield f"It {_has(answer, ranked[0], goals)}."
+    said = list(winner.margins(answer, ranked, goals))
     if len(goals) > 1:
         said.append(f"{counted(sum(row.pareto for row in ranked), 'design is', 'designs are')} on the Pareto front.")
     yield from filter(None, (" ".join(said), " ".join(winner.doubts(answer, ranked, goals[0]))))
@@ -63,13 +64,13 @@ def _best(answer: Answer) -> Answer:
 def sections(answer: Answer) -> Iterator[Section]:
     goals, (rows, ranked), best = _goals(answer), _rows(answer), _best(answer)
     yield from (replace(each, title="The best design's fabric") for each in fabric.sections(best))
-    yield from network.cost_sections(best, _BRIEF_BILL)
+    yield from reversed(list(network.cost_sections(best, _BRIEF_BILL)))
+    if ranked and goals:
+        yield _table(answer, ranked, goals)
     if len(ranked) > 1 and len(goals) > 1:
         yield _front(answer, ranked, goals)
     elif len(ranked) > 1 and goals:
         yield _curves(answer, ranked, goals[0])
-    if ranked and goals:
-        yield _table(answer, ranked, goals)
     if rest := [row for row in rows if not row.verified and row.code != "not-run"]:
         lines = [[_label(answer, row), _why(row), row.reason or ""] for row in rest]
         table = Table(("design", "status", "reason"), lines, values=lines)
@@ -112,7 +113,7 @@ def _table(answer: Answer, ranked: Sequence[Row], goals: Sequence[Goal]) -> Sect
         shown.append([text for text, _ in cells])
         values.append([value for _, value in cells])
     figures = {at for at, value in enumerate(values[0]) if not isinstance(value, str)}
-    marked = {at for at, row in enumerate(ranked) if row.pareto}
+    marked = {0}
     order = ", then ".join(f"{'least' if each.sense == 'minimize' else 'most'} {words(each.metric)}" for each in goals)
     note = f"Ranked by {order}." + " The gap is that of each design's own plan." * has_gap
     return Section("Designs", Table(columns, shown, figures, values, marked), note=note, brief=_BRIEF)

@@ -34,12 +34,12 @@ def margins(answer: Answer, ranked: Sequence[Row], goals: Sequence[Goal]) -> Ite
     rivals = {"the runner-up": ranked[1:2], "the last": ranked[2:][-1:]}
     for name, rival in ((name, row) for name, rows in rivals.items() for row in rows):
         differing = {key: value for key, value in rival.params.items() if value != best.params[key]}
-        changes = (
+        changes = [
             f"{words(each.metric)} is {lead.change(each.of(best), each.of(rival))}"
             for each in goals
             if each.of(rival) > 0 and (each is goal or rival is ranked[1])
-        )
-        if said := " and its ".join(changes):
+        ]
+        if said := " and its ".join(filter(None, (", its ".join(changes[:-1]), *changes[-1:]))):
             yield f"Against {name} ({params.listed(answer, differing)}), its {said}."
 
 
@@ -52,12 +52,14 @@ def doubts(answer: Answer, ranked: Sequence[Row], goal: Goal) -> Iterator[str]:
             yield f"{lie} within {within}. Like designs err alike, but measure before you choose on this alone."
         else:
             yield f"Its lead is larger than {within}."
-    if unproved := sum(0 < (goal.behind(row, best) or 0) < (row.gap or 0) for row in others):
-        yield f"The plans of {counted(unproved, 'design')} have gaps wider than its lead, and better ones may exist."
+    ends = ((sorted((goal.of(row), goal.of(best))), row.gap or 0) for row in others)
+    if unproved := sum(high * (1 - gap) < low < high for (low, high), gap in ends):
+        yield f"For {counted(unproved, 'other design')}, the gap is wider than this lead, so a better plan may exist."
     for name, value in best.params.items():
         tried = {row.params[name] for row in ranked if params.is_number(row.params[name])}
         if len(tried) > 2 and params.is_number(value) and value in (min(tried), max(tried)):
-            yield f"No {'smaller' if value == min(tried) else 'larger'} `{name}` was accepted, or tried."
+            end = "smallest" if value == min(tried) else "largest"
+            yield f"Its `{name}` is the {end} of the accepted designs, so the best may lie beyond."
     if any("`scatter" in each for each in answer.assumptions):
         yield "The job is taken to have whole leaves to itself. If the cluster will be shared, vary `scatter` too."
     if goal.dimension in (MONEY, MONEY_RATE) and any("std.prices" in each for each in answer.assumptions):

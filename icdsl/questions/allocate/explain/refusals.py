@@ -211,7 +211,9 @@ class _Explainer:
         top = max((each.priority or 0 for each in blockers), default=job.priority)
         rank = "of higher priority" if top > job.priority else "which the plan prefers"
         reason = f"the free capacity of {nodes} went to {_names(names)}, {rank}"
-        remedy = f"withdraw {'that job' if len(names) == 1 else 'those jobs'}, or give it a `priority` above {top}"
+        remedy = (
+            f"withdraw {'that job' if len(names) == 1 else 'those jobs'}, or give this one a `priority` above {top}"
+        )
         return Refusal(job.name, "no-room", reason, (), names[:_NAMES_KEPT], remedy)
 
     def _busy(self, job: Job, demand: Demand, fit: JobFit) -> Refusal:

@@ -9,16 +9,18 @@ from icdsl.readers.models.profile import Id
 
 
 @dataclass(frozen=True)
+class NamedNode:
+    id: Id
+    name: str | None = None
+
+
+@dataclass(frozen=True)
 class StagePeriod(StageSeconds):
     """A stage's seconds for one sample, and its bytes."""
 
     memory: float
-
-
-@dataclass(frozen=True)
-class NamedNode:
-    id: Id
-    name: str | None = None
+    #: Its first and last operator in the order of the file, or its only one.
+    ends: tuple[NamedNode, ...] = ()
 
 
 class ProfiledCut(Struct, frozen=True, kw_only=True):

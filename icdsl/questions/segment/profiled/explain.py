@@ -18,10 +18,13 @@ from icdsl.questions.segment.profiled.traffic import Period
 _NAMED, _MOST_MISFITS = 3, 20
 
 
-def stages(period: Period) -> Iterator[StagePeriod]:
-    step_time = period.step_time
-    for load in period.loads:
-        yield StagePeriod(load.compute, load.receiving + load.sending, step_time - load.total, load.memory)
+def stages(problem: Problem, plan: ProfiledPlan, period: Period) -> Iterator[StagePeriod]:
+    step_time, operators = period.step_time, problem.profile.operators
+    index = {each.id: at for at, each in enumerate(operators)}
+    for stage, load in zip(plan.stages, period.loads, strict=True):
+        own = sorted(map(index.__getitem__, stage.operators))
+        ends = tuple(NamedNode(operators[at].id, operators[at].name) for at in (*own[:1], *own[1:][-1:]))
+        yield StagePeriod(load.compute, load.receiving + load.sending, step_time - load.total, load.memory, ends)
 
 
 def cuts(problem: Problem, plan: ProfiledPlan, period: Period) -> Iterator[ProfiledCut]:

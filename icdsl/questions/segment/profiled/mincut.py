@@ -40,7 +40,7 @@ def _costliest(groups: OperatorGroups, low: float, high: float, budget: Budget) 
     """Each group whose accelerator has a load above `low`, with that load up to `high`, the highest first."""
     unit, count = high / _UNITS, len(groups)
     network = _network(groups, unit)
-    # A group's least load is at most its load alone, and at most that of any cut found that holds it and fits in memory.
+    # A group's least load is at most its load alone, and at most that of any cut found that holds it and fits.
     most = np.where(groups.size > groups.memory, math.inf, groups.loads(np.arange(count), [False] * count))
     exact = np.zeros(count, np.bool_)
     while most[group := int(most.argmax())] > low and not budget.stopped:

@@ -95,8 +95,8 @@ class ProfiledPlanner(Planner[ProfiledPlan]):
         period = self._simulated(plan, options.exact)
         memories = (load.memory for load, stage in zip(period.loads, plan.stages, strict=True) if not stage.cpu)
         metrics = {"step_time": period.step_time, "peak_memory": max(memories, default=0.0)}
-        cuts = tuple(explain.cuts(problem, plan, period))
-        details = ProfiledDetails(stages=tuple(explain.stages(period)), cuts=cuts, capacity=problem.capacity)
+        stages, cuts = tuple(explain.stages(problem, plan, period)), tuple(explain.cuts(problem, plan, period))
+        details = ProfiledDetails(stages=stages, cuts=cuts, capacity=problem.capacity)
         figures = Measurement(metrics, check.violations(problem, plan), details=encode(details))
         figures = with_ranges(figures, unmeasured_step("a pipeline of a profiled graph"))
         return with_network(figures, period.run, self.question) if period.run else figures

@@ -109,14 +109,24 @@ def _marker(series: Series, point: Point, frame: _Frame) -> Markup:
 
 
 def _names(series: Sequence[Series], frame: _Frame) -> Iterator[Markup]:
-    """Of the chosen points, and then of a short front's, but for any that would run into an earlier one."""
+    """Of the chosen points, and then of a short front's. Each stands above its point, or else beside or below it.
+
+    One that would run into a name or hide another point is left out, unless its point is chosen.
+    """
     chosen = [(p, p.label or each.name, "strong") for each in series if each.style == "chosen" for p in each.points]
-    fronts = (each.points for each in series if each.style == "front" and len(each.points) <= _MOST_NAMED)
-    taken: list[tuple[float, float, float]] = []
-    for point, name, css in (*chosen, *((p, p.label, "strong spare") for own in fronts for p in own if p.label)):
+    few = [each for each in series if len(each.points) <= _MOST_NAMED]
+    fronts = (each.points for each in few if each.style in ("front", "dots"))
+    marks = ((WIDTH * frame.across.at(p.x), frame.y(p.y)) for each in few for p in each.points)
+    taken = [(x - _GRAIN, x + _GRAIN, y) for x, y in marks]
+    named = {(point.x, point.y) for point, _, _ in chosen}
+    others = ((p, p.label, "strong spare") for own in fronts for p in own if p.label and (p.x, p.y) not in named)
+    for point, name, css in (*chosen, *others):
         at, y, text = frame.across.at(point.x), frame.y(point.y), shortened(name, _LONGEST_NAME)
-        anchor, shift = ("end", -10) if at > 0.5 else ("start", 10)
-        left, right = sorted((at * WIDTH, at * WIDTH + math.copysign(len(text) * _LETTER, shift)))
-        if all(right < start or end < left or abs(y - level) > _LINE for start, end, level in taken):
-            taken.append((left, right, y))
-            yield tag("text", css, text, x=percent(at), dx=shift, y=y + (22 if y < 14 else -10), text_anchor=anchor)
+        anchor, shift = ("end", -12) if at > 0.5 else ("start", 12)
+        left, right = sorted(at * WIDTH + shift + math.copysign(length, shift) for length in (0, len(text) * _LETTER))
+        beside = [level for start, end, level in taken if start <= right and left <= end]
+        levels = [each for each in (y - _LINE, y, y + _LINE) if -_LINE / 2 <= each <= frame.height]
+        clear = [each for each in levels if all(abs(each - level) >= _LINE - _GRAIN for level in beside)]
+        for level in (clear or levels * (css == "strong"))[:1]:
+            taken.append((left, right, level))
+            yield tag("text", css, text, x=percent(at), dx=shift, y=level + 4, text_anchor=anchor)

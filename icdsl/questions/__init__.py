@@ -13,13 +13,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from icdsl.answer import Answer
 from icdsl.base.budget import Budget
 from icdsl.base.diagnostics import Diagnostic, SpecError
-from icdsl.model.layer_graph import validate_layers
 from icdsl.network.cabling.resolving import validate_file
 from icdsl.questions.cluster import settled, validate_network, validate_nodes
 from icdsl.questions.domains import trusted, validate_domains, with_inventories
 from icdsl.questions.options import Options
 from icdsl.questions.requirements import judge, record
-from icdsl.readers.models.profile import read_profile
 from icdsl.readers.models.transformer import validate_model
 from icdsl.spec import Allocate, Cluster, Fabric, Model, Place, Queue, Segment, Serve, Simulate, Study
 from icdsl.spec.schema import Block, Question
@@ -88,8 +86,12 @@ def _mistakes(block: Block) -> Iterable[Diagnostic]:
         found = settled(block)
         return [*found.warnings, *resolve(_entry(block).validate)(found.question)]
     if isinstance(block, Model) and block.graph:
+        from icdsl.readers.models.profile import read_profile
+
         return read_profile(block).warnings
     if isinstance(block, Model) and block.layer:
+        from icdsl.model.layer_graph import validate_layers
+
         return list(validate_layers(block))
     if isinstance(block, Model):
         return validate_model(block) if block.config or block.complete else ()

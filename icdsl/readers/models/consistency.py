@@ -1,7 +1,7 @@
 """The rules that hold a transformer's fields to one another. `given` is the config's fields under the written ones."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from icdsl.base.diagnostics import Diagnostic
 from icdsl.spec.model import DIMENSIONS, FullAttention, Model
@@ -30,6 +30,14 @@ _EXCLUDES = {
 
 #: The field at fault, the message and the remedy.
 Fault = tuple[str, str, str | None]
+
+
+class Reading(NamedTuple):
+    """A config as the fields of a model."""
+
+    fields: dict[str, Any]
+    #: What the file describes, and the fields do not.
+    warnings: tuple[Diagnostic, ...] = ()
 
 
 def missing(model: Model, given: Mapping[str, Any]) -> Iterator[Diagnostic]:

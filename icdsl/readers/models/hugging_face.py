@@ -3,11 +3,11 @@
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from icdsl.base import limits
 from icdsl.base.diagnostics import Diagnostic, Span, SpecError, raise_errors
 from icdsl.base.files import JsonFile, read_json
+from icdsl.readers.models.consistency import Reading
 from icdsl.readers.models.hf_config import Config
 from icdsl.readers.models.hf_families import FAMILIES, NESTED_DEFAULTS
 from icdsl.readers.models.hf_numerics import numerics
@@ -17,12 +17,6 @@ from icdsl.readers.models.hf_parts import EXPERT_COUNTS, Family, Fields
 _LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 #: Where a multimodal config has its language model.
 _NESTED = ("text_config", "llm_config", "language_config")
-
-
-class Reading(NamedTuple):
-    fields: Fields
-    #: What the file describes, and the fields do not.
-    warnings: tuple[Diagnostic, ...] = ()
 
 
 def read_config(path: Path, named_at: Span | None = None) -> Reading:

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields
 
 from icdsl.base.diagnostics import Diagnostic, SpecError, raise_errors
-from icdsl.readers.models.consistency import LAYER_LISTS, contradictions, missing
-from icdsl.readers.models.hugging_face import Reading, read_config
+from icdsl.readers.models.consistency import LAYER_LISTS, Reading, contradictions, missing
 from icdsl.spec.model import (
     Compressed,
     FullAttention,
@@ -163,8 +162,11 @@ def _config(model: Model) -> Reading:
         message = "a transformer is needed here, and this model has `layer` blocks"
         remedy = "only the `job` of a `segment` takes one"
         raise SpecError(model.diagnostic(None, "not-a-transformer", message, remedy))
-    named_at = model.origin.fields.get("config") if model.origin else None
-    return read_config(model.config, named_at) if model.config else Reading({})
+    if not model.config:
+        return Reading({})
+    from icdsl.readers.models.hugging_face import read_config
+
+    return read_config(model.config, model.origin.fields.get("config") if model.origin else None)
 
 
 def _merge(model: Model, config: Reading) -> Transformer:

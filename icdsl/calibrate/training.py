@@ -16,12 +16,12 @@ from icdsl.calibrate.ranges import with_calibration
 from icdsl.calibrate.servers import ASSUMED, dgx_cluster
 from icdsl.calibrate.training_runs import TrainingRerun, mistakes
 from icdsl.cost.kernels import under_power_limit
-from icdsl.lang import catalogue
+from icdsl.lang import catalogue, catalogue_names
 from icdsl.lang.printing import comment
 from icdsl.questions.segment.transformer.conditions import conditions_of
 from icdsl.questions.segment.transformer.networks import Networks
 from icdsl.readers.runs.training import MeasuredRun, read_runs
-from icdsl.spec import Cluster, Segment, Software
+from icdsl.spec import Cluster, Model, Segment, Software
 
 #: The constants that are fitted, each with the range in which it is physical.
 DEVICE_TIME: Ranges = {"matmul_efficiency": (0.2, MOST_SUSTAINED), "memory_efficiency": (0.4, MOST_SUSTAINED)}
@@ -48,7 +48,7 @@ def calibrate_training(
     `paths` are tables, and `logged` runs from logs. Raises `SpecError` for impossible runs and bad tables.
     Each run is taken to be on the first devices of `cluster`, or else on DGX nodes of its `gpu`.
     """
-    runs = [*(run for path in paths for run in read_runs(path)), *logged]
+    runs = [*(_with_named_model(run) for path in paths for run in read_runs(path)), *logged]
     only_sharded = all(run.job.parallel and run.job.parallel.sharding in ("zero2", "zero3") for run in runs)
     named = next((run.job.software.name for run in runs if run.job.software), None)
     stack = software or catalogue(named or ("fsdp" if only_sharded else "megatron_core"))
@@ -77,6 +77,14 @@ def calibrate_training(
     conditions = [conditions_of(rerun.problem, [rerun.found.split]) for rerun in reruns]
     stack = with_calibration(stack, conditions, values, ratios)
     return errors + "".join(map(comment, assumed)) + "\n" + to_icn([*devices, stack], values), doubts
+
+
+def _with_named_model(run: MeasuredRun) -> MeasuredRun:
+    """A row's `model` is only a label, unless the row has no config or dimensions and it names one of the catalogue."""
+    name, own = run.cells.get("model", "").removeprefix("std."), run.job.model
+    if own == Model() and name in catalogue_names() and isinstance(model := catalogue(name), Model):
+        return replace(run, job=replace(run.job, model=model))
+    return run
 
 
 def _reruns(runs: Sequence[MeasuredRun], cluster: Cluster | None, software: Software) -> list[TrainingRerun]:

@@ -91,12 +91,16 @@ def _dispatch(words: Sequence[str]) -> int:
     parser.add_argument("--version", action="version", version=f"icdsl {__version__}")
     parser.add_argument("line", nargs=REMAINDER, metavar="COMMAND", help="`icdsl COMMAND --help` describes it")
     name, *rest = parser.parse_args(words).line or [None]
+    if name == "help":
+        return _dispatch([*rest[:1], "--help"] if rest[:1] != ["help"] else ["--help"])
     if name is None:
         console.say(parser.format_help().rstrip())
         return console.BAD_INPUT
     if name not in COMMANDS:
-        remedy = f"to answer its questions, run `icdsl plan {name}`" if name.endswith(".icn") else None
-        remedy = remedy or suggest(name, COMMANDS) or f"the commands are {', '.join(COMMANDS)}; see `icdsl --help`"
+        spec = next((word for word in (name, *rest) if word.endswith(".icn")), None)
+        remedy = None if spec == name else suggest(name, COMMANDS)
+        remedy = remedy or (spec and f"to answer its questions, run `icdsl plan {spec}`")
+        remedy = remedy or f"the commands are {', '.join(COMMANDS)}; see `icdsl --help`"
         raise SpecError(Diagnostic("bad-usage", f"there is no command `{name}`", help=remedy))
     command = COMMANDS[name]
     module = import_module(f"{__name__}.commands.{command.module}")

@@ -26,7 +26,7 @@ def answer_arguments(parser: ArgumentParser) -> None:
     add("--only", action="append", metavar="NAME", help="this question alone; may be repeated")
     add("--exact", action="store_true", help="simulate every flow, with no folding")
     add("--json", action="store_true", help="print the answers as JSON, in place of the summary")
-    add("--out", type=Path, metavar="PLAN.json", help="save the answers as JSON")
+    add("--out", "-o", type=Path, metavar="PLAN.json", help="save the answers as JSON")
     add("--report", type=Path, metavar="FILE", help="write a report, as .html or .md")
     add("--csv", type=Path, metavar="FILE", help="write a study's points as a table")
     add("--trace", type=Path, metavar="FILE", help="write the simulated timeline, for Perfetto")

@@ -18,7 +18,8 @@ class Parser(ArgumentParser):
         if extra:
             flag = next((word.partition("=")[0] for word in extra if word.startswith("-")), None)
             if flag is None:
-                self.error(f"`{extra[0]}` is one argument too many", "quote a value that has a space in it")
+                remedy = "quote a value that has a space in it" + ", and write `--set NAME=VALUE`" * ("--set" in words)
+                self.error(f"`{extra[0]}` is one argument too many", remedy)
             self.error(f"`{self.prog}` has no flag `{flag}`", suggest(flag, self._option_string_actions))
         return vars(values)
 

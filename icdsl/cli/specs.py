@@ -1,5 +1,6 @@
 """The spec that a command line names, with its `--set`."""
 
+import shlex
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Sequence
 from datetime import datetime
@@ -39,6 +40,9 @@ def _moment(text: str) -> datetime:
 
 def read_spec(path: Path, settings: Sequence[str], at: datetime | None = None) -> Spec:
     """The dates of signed inventories count only if `at` is given."""
+    if path.suffix in (".sh", ".sbatch", ".slurm"):
+        remedy = f"`icdsl import {shlex.quote(str(path))} --out mine.icn` writes a spec from it"
+        raise SpecError(Diagnostic("bad-usage", f"`{path}` is a launch script, not a spec", help=remedy))
     return lang.load(path, settings=settings_of(settings), check=partial(questions.validate, at=at))
 
 

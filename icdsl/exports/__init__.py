@@ -92,12 +92,15 @@ def _exporter(answer: Answer, to: str) -> tuple[ModuleType, Answer]:
     require(isinstance(answer, Answer), "answer", "an Answer", answer, 'pass `result.answers["NAME"]`')
     require(isinstance(to, str), "to", "the name of a format", to)
     if to not in FORMATS:
-        remedy = suggest(to, FORMATS) or f"the formats are {', '.join(FORMATS)}"
+        remedy = "`icdsl plan --trace FILE` writes what Perfetto opens" if to.lower() in ("perfetto", "trace") else None
+        remedy = remedy or suggest(to, FORMATS) or f"the formats are {', '.join(FORMATS)}"
         raise SpecError(Diagnostic("unknown-format", f"there is no format `{to}`", help=remedy))
     answer = answer if FORMATS[to] == "study" else best_answer(answer)
     if answer.question not in _questions(to):
         message = f"`{to}` takes an answer to `{'` or `'.join(_questions(to))}`, not to `{answer.question}`"
-        raise SpecError(Diagnostic("cannot-export", message))
+        formats = ", ".join(_EXPORTERS.get(answer.question, ("", ()))[1])
+        remedy = f"its formats are {formats}" if formats else "a forecast launches nothing: `allocate` places jobs now"
+        raise SpecError(Diagnostic("cannot-export", message, help=remedy))
     if not answer.plan:
         raise SpecError(Diagnostic("cannot-export", f"this answer is {answer.status}, and has no plan"))
     return import_module(f"icdsl.exports.{_EXPORTERS[answer.question][0]}.{to.replace('-', '_')}"), answer

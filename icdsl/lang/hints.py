@@ -43,6 +43,14 @@ _OTHER_NAMES = {
     "expert_tensor": "etp",
     "interleave": "vpp",
     "sharding": "zero zero_stage",
+    "rank": "r",
+    "targets": "target_modules",
+    "software": "engine framework backend",
+    "prompt": "input isl input_len",
+    "output": "osl output_len",
+    "requests": "qps rps request_rate",
+    "per_second": "rate qps rps request_rate",
+    "clients": "concurrency users",
 }
 
 
@@ -93,6 +101,8 @@ def for_name(name: str, module: Module, target: Field | None) -> str:
         return close
     if wanted and (close := nearest(name, _in_catalogue(wanted))):
         return f"did you mean `std.{close}`?"
+    if is_unit(name) and target and target.name == "per_second":
+        return "`per_second` is a plain number: write `40`, with no unit"
     if is_unit(name):
         return f"a unit follows a number: write `1 {name}`"
     return "a bare name is a top-level declaration or a `param`, never a field or a label; a string takes quotes"
@@ -105,6 +115,8 @@ def for_value(value: Value, field: Field) -> str | None:
         return f"write `{field.name} NAME {{ ... }}`"
     if classes and isinstance(value, Text):
         return _for_text_as_block(value.text, field, classes)
+    if isinstance(value, Text) and re.fullmatch(r"(\d+-)?\d+(:\d\d){1,2}", value.text):
+        return "a time has a unit, and no quotes: write `12 h` or `90 min`"
     if classes and classes[0] in KINDS.values():
         return f"name {a(word_for(classes[0]))}, or write `{field.name} {{ ... }}`"
     if classes:

@@ -123,7 +123,7 @@ def _bad_operator(before: list[Token], token: Token, expected: Collection[str]) 
     if token.text == "," and "RPAR" in expected:
         return None, "a list goes in square brackets: `[4, 8]`"
     if token.text == ":" and last.type == "NUMBER":
-        return None, "a ratio is one number: write `2` for 2:1"
+        return None, "a ratio is one number, and a time has a unit: write `2` for 2:1, and `12 h` for 12:00:00"
     if token.text == "(" and last.type == "NUMBER":
         return None, "to multiply, write `*`"
     if token.type == "NUMBER" and last.text.endswith("%"):

@@ -117,9 +117,25 @@ def missing(cls: type[Block], field: Field) -> Diagnostic:
     return Diagnostic("missing-field", message, help=f"`{field.name}` takes {describe(field.options, field.rule)}")
 
 
+#: The field's usual words for our metrics.
+_USUAL_METRICS = {
+    "ttft": "first_token_time",
+    **dict.fromkeys(("tpot", "itl", "tbt"), "token_time"),
+    **dict.fromkeys(("e2e", "e2el"), "request_time"),
+    **dict.fromkeys(("throughput", "tps"), "tokens_per_second"),
+    **dict.fromkeys(("qps", "rps"), "requests_per_second"),
+    "tflops": "flops_per_device",
+    "gpus": "devices",
+}
+
+
 def unknown_metric(cls: type[Question], metric: str) -> Diagnostic:
     known = getattr(cls, "METRICS", {})
-    remedy = suggest(metric, known) or f"it has {either([f'`{name}`' for name in known], 'and')}"
+    words = metric.lower().split("_")
+    tails = [word for word in words if re.fullmatch(r"p\d+", word)]
+    ours = ["_".join((_USUAL_METRICS[word], *tails)) for word in words if word in _USUAL_METRICS]
+    remedy = suggest(next((name for name in ours if name in known), metric), known)
+    remedy = remedy or f"it has {either([f'`{name}`' for name in known], 'and')}"
     return Diagnostic("unknown-metric", f"{a(word_for(cls))} has no metric `{metric}`", help=remedy)
 
 

@@ -48,6 +48,9 @@ def test_an_answer_that_is_not_accepted_gives_status_1(icdsl, flags, status, wor
     [
         ("plna small.icn", "bad-usage", "`plan`"),
         ("small.icn", "bad-usage", "icdsl plan small.icn"),
+        ("run small.icn", "bad-usage", "icdsl plan small.icn"),
+        ("plan train.sh", "bad-usage", "icdsl import train.sh"),
+        ("export small.icn --to slurm", "bad-usage", "--out plan.json"),
         ("plan", "bad-usage", "SPEC"),
         ("plan small.icn --exat", "bad-usage", "`--exact`"),
         ("plan small.icn --time-limit 5 min", "bad-usage", "quote"),

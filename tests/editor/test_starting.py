@@ -121,7 +121,7 @@ def test_an_example_is_copied_with_its_data(icdsl, name):
         ("init serve study", "would both be the `--question`"),
         ("init llama3_8b --model llama3_70b", "would both be the `--model`"),
         ("init vgg", "--example vgg"),
-        ("init train", "segment (to train"),
+        ("init train", "ask `segment`"),
         ("init --model llama70b", "did you mean `std.llama3_70b`"),
         ("init --model h100", "there is no model"),
         ("init --model meta-llama/Llama-3.1-8B", "downloads nothing"),

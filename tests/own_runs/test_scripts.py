@@ -89,3 +89,9 @@ def test_refusals(tmp_path, monkeypatch, text, code):
     with pytest.raises(SpecError) as error:
         read(tmp_path, text)
     assert error.value.diagnostics[0].code == code
+
+
+@pytest.mark.parametrize(("asked", "gpu"), [("--gpus-per-node=8", None), ("--gres=gpu:h100:8", "gpu:h100:8")])
+def test_a_count_of_gpus_names_no_type(tmp_path, asked, gpu):
+    found = read(tmp_path, f"#SBATCH {asked}\nsrun python x.py --num-layers 8").get("launch.gpu")
+    assert (found and found.text) == gpu

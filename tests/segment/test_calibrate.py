@@ -102,3 +102,10 @@ def test_a_mistake_in_a_table_is_located(tmp_path, old, new, line, words):
         calibrate_training([table(tmp_path, f"{HEADER}\n{ROW}".replace(old, new))])
     first = raised.value.diagnostics[0]
     assert first.span.line == line and words in first.message
+
+
+def test_a_table_may_name_a_model_and_use_megatrons_words(tmp_path):
+    rows = "model,seq_len,gpu,num_gpus,TP,PP,DP,mbs,gbs,step time (s)\nllama3_8b,1024,H100,8,8,1,1,1,1,0.2"
+    (run,) = read_runs(table(tmp_path, rows))
+    assert (run.job.sequence, run.devices, run.job.parallel.micro_batch) == (1024, 8, 1)
+    assert "1 run: mean error" in calibrate_training([tmp_path / "runs.csv"])[0]

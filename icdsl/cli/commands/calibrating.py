@@ -34,7 +34,7 @@ def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--software", metavar="NAME", help="for runs: where the fit starts")
     parser.add_argument("--given", action="append", metavar="COLUMN=VALUE", help="for runs that do not say")
     parser.add_argument("--configs", type=Path, metavar="DIR", help="for serving runs: where each `config` is")
-    parser.add_argument("--out", type=Path, metavar="FILE", help="write the .icn here, not to standard output")
+    parser.add_argument("--out", "-o", type=Path, metavar="FILE", help="write the .icn here, not to standard output")
 
 
 def calibrate(

@@ -1,5 +1,6 @@
 """`icdsl export`."""
 
+import shlex
 from argparse import ArgumentParser
 from pathlib import Path
 
@@ -20,6 +21,9 @@ def arguments(parser: ArgumentParser) -> None:
 
 def export(saved: Path, to: str, only: str | None) -> int:
     """Returns 1, after printing the plan, if it was not accepted when it was saved."""
+    if saved.suffix == ".icn":
+        remedy = f"run `icdsl plan {shlex.quote(str(saved))} --out plan.json`, and export plan.json"
+        raise SpecError(Diagnostic("bad-usage", "`export` takes a saved plan, not a spec", help=remedy))
     file = read_json(saved)
     with located(file):
         answers = Result.from_dict(file.value).answers

@@ -10,6 +10,7 @@ from pathlib import Path
 from icdsl.base import limits
 from icdsl.base.diagnostics import Diagnostic, Span, SpecError
 from icdsl.base.files import read_text, write_text
+from icdsl.base.render import printable
 from icdsl.base.units import BYTES, TIME, show
 from icdsl.calibrate.nccl_runs import cluster_of, questions_of
 from icdsl.cli import console
@@ -47,7 +48,7 @@ def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--spec", type=Path, metavar="FILE", help="an .icn file that declares that type")
     parser.add_argument("--name", default="site", help="what to call the cluster (default: site)")
     parser.add_argument("--recipe", metavar="NAME", help="which of a file's torchtitan recipes is the run")
-    parser.add_argument("--out", type=Path, metavar="FILE", help="write the .icn here, not to standard output")
+    parser.add_argument("--out", "-o", type=Path, metavar="FILE", help="write the .icn here, not to standard output")
 
 
 def import_files(
@@ -75,6 +76,7 @@ def import_files(
         raise SpecError(Diagnostic("too-large", message, Span(str(paths[0])), "name the file in the spec instead"))
     if out:
         write_text(out, text)
+        console.say(printable(f"wrote {out}" + "; look at each param marked SET THIS" * ("# SET THIS" in text)))
     else:
         console.out(text)
 

@@ -18,6 +18,16 @@ from icdsl.editor.templates import EXAMPLES, QUESTIONS, examples, starter
 from icdsl.readers.models.transformer import validate_model
 from icdsl.spec import Model
 
+#: What a user may want to do, and the question for it.
+_ASKED_BY = {
+    **dict.fromkeys(("train", "training", "pretrain"), "`segment`"),
+    **dict.fromkeys(("finetune", "fine-tune", "lora"), "`segment`, and give its job a `lora { rank = 16 }`"),
+    **dict.fromkeys(("schedule", "scheduling"), "`allocate` for now, or `queue` over time"),
+    **dict.fromkeys(("fabric", "network"), "`simulate`, or `study` to compare several"),
+    "inference": "`serve`",
+    "compare": "`study`",
+}
+
 
 def arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
@@ -76,7 +86,9 @@ def _one_of(noun: str, name: str, known: Collection[str]) -> str:
     if name not in known:
         listed = ", ".join(f"{each} (to train or fine-tune)" if each == "segment" else each for each in known)
         remedy = suggest(name, known) or f"the {noun}s are {listed}"
-        if noun == "question" and name in examples():
+        if noun == "question" and name in _ASKED_BY:
+            remedy = f"for that, ask {_ASKED_BY[name]}"
+        elif noun == "question" and name in examples():
             remedy = f"to copy that example, write `--example {name}`"
         raise SpecError(Diagnostic("bad-usage", f"there is no {noun} `{name}`", help=remedy))
     return name

@@ -50,7 +50,7 @@ def _sign_arguments(parser: ArgumentParser) -> None:
     add("--key", type=Path, action="append", required=True, metavar="FILE", help="a .key file; may be repeated")
     add("--valid", default="7d", metavar="TIME", help="how long it is valid (%(default)s)")
     add("--version", type=int, required=True, metavar="N", help="above that of every earlier inventory of the domain")
-    add("--out", type=Path, required=True, metavar="FILE", help="where the envelope goes")
+    add("--out", "-o", type=Path, required=True, metavar="FILE", help="where the envelope goes")
     clock_argument(parser)
     add("--json", action="store_true", help="print what was signed as JSON")
 

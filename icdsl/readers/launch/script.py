@@ -122,5 +122,6 @@ def _add_ranks(settings: Settings, launcher: Settings) -> None:
         # Slurm's tasks are then the launchers, and one launcher with no count of nodes runs alone.
         settings.found.pop("launch.ranks", None)
         settings.found.setdefault("launch.nodes", Setting(own.label, "1", own.span))
-    if named := [each for name in ("gres", "gpus_per_node", "gpus", "constraint") if (each := launcher.get(name))]:
+    asked = (launcher.get(name) for name in ("gres", "gpus_per_node", "gpus", "constraint"))
+    if named := [each for each in asked if each and not re.fullmatch(r"(gpu:)?\d*", each.text)]:
         settings.add("launch.gpu", " ".join(each.text for each in named), named[0].span)

@@ -9,11 +9,11 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from icdsl.base.diagnostics import Diagnostic, Span, SpecError, raise_errors, suggest
+from icdsl.base.diagnostics import Diagnostic, Span, SpecError, nearest, raise_errors
 from icdsl.base.files import read_text
 from icdsl.base.limits import ERRORS, LARGEST_INTEGER
 from icdsl.base.numerals import Numerals
-from icdsl.base.tables import find_header, numerals_by_column, rows_under
+from icdsl.base.tables import aliases, find_header, numerals_by_column, rows_under
 from icdsl.readers.launch.run import changed
 from icdsl.spec import Job, Model, Parallel, Software
 from icdsl.spec.schema import Origin
@@ -34,6 +34,12 @@ _OTHERS = (
     *("sequence_parallel", "dispatcher", "ep_overlap", "cuda_graphs", "mtp_layers", "gpu", "status", "peak_mem_gb"),
 )
 _COLUMNS = (*_REQUIRED, *_MODEL, *_MODEL_FLAGS, *_DEGREES, *_OTHERS)
+_SPELLINGS = aliases(
+    dict.fromkeys(_COLUMNS, "")
+    | {"seq": "sequence seq_len seq_length", "gpus": "devices num_gpus world_size"}
+    | {"global_batch": "gbs global_batch_size", "micro_batch": "mbs micro_batch_size"}
+    | {"tp": "tensor", "pp": "pipeline", "dp": "data"}
+)
 #: Words in the name of a column that only labels a run, or restates its result.
 _REMARKS = re.compile(
     r"(?:^|_)(?:id|name|model|notes?|comments?|source|date|basis|convention|mfu|tflops|tokens_per_s)(?:_|$)"
@@ -132,7 +138,7 @@ def read_runs(path: Path) -> list[MeasuredRun]:
 
 def _rows(path: Path, errors: list[Diagnostic]) -> Iterator[_RunRow]:
     text, file = read_text(path), str(path)
-    if not (header := find_header(text, dict(zip(_COLUMNS, _COLUMNS, strict=True)))):
+    if not (header := find_header(text, _SPELLINGS)):
         message = "the table has no header" if text.strip() else "the file is empty"
         raise SpecError(Diagnostic("bad-table", message, Span(file), f"name the columns {', '.join(_REQUIRED)}"))
     data = rows_under(header, text, file)
@@ -151,10 +157,11 @@ def _rows(path: Path, errors: list[Diagnostic]) -> Iterator[_RunRow]:
 
 
 def _header_errors(header: list[str], span: Span) -> Iterator[Diagnostic]:
+    others = [column for column in header if column not in _COLUMNS]
     for column in _REQUIRED:
         if column not in header:
-            yield Diagnostic("bad-table", f"the table has no column `{column}`", span, suggest(column, header))
-    others = [column for column in header if column not in _COLUMNS]
+            remedy = f"if it is `{meant}`, rename that" if (meant := nearest(column, others)) else None
+            yield Diagnostic("bad-table", f"the table has no column `{column}`", span, remedy)
     for column in _COLUMNS:
         if column not in (*header, *_REQUIRED) and (near := get_close_matches(column, others, 1, _MISSPELT)):
             yield Diagnostic("bad-table", f"the column `{near[0]}` would not be read", span, f"name it `{column}`")

@@ -57,10 +57,11 @@ def _render(template: str, result: Result, title: str) -> str:
     environment.filters |= {"prose": _prose, "draw": draw, "rows": _rows}
     environment.filters |= {"text": _markdown, "as_text": as_text, "bold": _bold}
     script = (_FOLDER / "page.js").read_text(encoding="utf-8")
+    studies_first = sorted(result.answers.items(), key=lambda pair: pair[1].question != "study")
     return environment.get_template(template).render(
         title=title,
         version=__version__,
-        sheets=[sheet(name, answer) for name, answer in result.answers.items()],
+        sheets=[sheet(name, answer) for name, answer in studies_first],
         diagnostics=result.diagnostics,
         styles=Markup((_FOLDER / "page.css").read_text(encoding="utf-8")),
         script=Markup(script),

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
+from operator import attrgetter
 
 from icdsl.answer import Finding
 from icdsl.base import limits
@@ -86,8 +87,8 @@ class Checker:
             violations = list(_copies(job, placements))
             if barrier := self.problem.barriers.get(name):
                 violations.append(("not-eligible", f"`{name}` is placed, but {barrier.reason}"))
-            for each in (each for each in placements if each.task in groups):
-                violations += self._copy(job, groups[each.task], each)
+            for each in placements:
+                violations += self._copy(job, groups[each.task], each) if each.task in groups else ()
             yield from violations or self._together(job, placements)
 
     def _copy(self, job: Job, tasks: Tasks, placement: Placement) -> Iterator[tuple[str, str]]:
@@ -122,14 +123,13 @@ class Checker:
         """The rules that bind a job's copies to one another."""
         problem, number = self.problem, self.problem.job_index[job.name]
         nodes = [problem.host_index[each.cluster, each.node] for each in placements]
-        hosts = [problem.hosts[node] for node in nodes]
 
         def zones(level: str) -> int:
             return len({_zone(level, problem.host_sites[node], problem.hosts[node]) for node in nodes})
 
         if job.within and zones(job.within) > 1:
             yield "not-within", f"`{job.name}` must be within one {job.within}, and is in {zones(job.within)}"
-        for tasks in (tasks for tasks in job.tasks if tasks.spread):
+        for tasks in filter(attrgetter("spread"), job.tasks):
             own = (node for node, each in zip(nodes, placements, strict=True) if each.task == tasks.name)
             counts = Counter(_zone(str(tasks.spread), problem.host_sites[node], problem.hosts[node]) for node in own)
             if (most := max(counts.values())) > tasks.max_together:
@@ -138,9 +138,9 @@ class Checker:
         if job.prefer_within and zones(job.prefer_within) > 1:
             self.scattered.append(job.name)
         devices = self.devices[number] = {}
-        for each, host in zip(placements, hosts, strict=True):
+        for at, each in enumerate(placements):
             if each.devices:
-                device_type = host.devices[each.devices[0]]
+                device_type = problem.hosts[nodes[at]].devices[each.devices[0]]
                 devices[device_type] = devices.get(device_type, 0) + len(each.devices) * each.share
         self.values[number] = job.value
         if problem.speeds[number] is not None and (relative_speeds := problem.relative_speeds(number)) is not None:

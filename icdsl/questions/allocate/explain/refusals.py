@@ -94,7 +94,7 @@ def demand_of(problem: Problem, job: Job, speeds: Speeds) -> Demand:
 class _Explainer:
     def __init__(self, problem: Problem, plan: Plan, budget: Budget) -> None:
         self._problem, self._plan, self._budget = problem, plan, budget
-        self._started = time.monotonic()
+        self._started, self._admitted = time.monotonic(), len({each.job for each in plan.placements})
         self._separated = bool(separated_teams(problem.question))
         self._sets_left = _ALL_SETS_TRIED
         self._unblocked: dict[tuple[str | None, bool], Bools] = {}
@@ -206,7 +206,8 @@ class _Explainer:
 
     def _taken(self, job: Job, demand: Demand, fit: JobFit) -> Refusal:
         blockers, nodes = self._blockers(job, fit, self._before, self._placed)
-        blockers, nodes = self._fewer(demand, blockers, self._newcomers) or (blockers, nodes)
+        if self._admitted <= _MOST_HOLDERS:
+            blockers, nodes = self._fewer(demand, blockers, self._newcomers) or (blockers, nodes)
         names = tuple(dict.fromkeys(each.job for each in blockers))
         top = max((each.priority or 0 for each in blockers), default=job.priority)
         rank = "of higher priority" if top > job.priority else "which the plan prefers"

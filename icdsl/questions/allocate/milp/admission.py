@@ -30,7 +30,8 @@ class _SlotRequest(NamedTuple):
     slots: list[list[Binding]]
 
     def draw(self, pool: list[list[Binding]]) -> None:
-        self.slots.extend(pool.pop() for _ in range(min(self.wanted - len(self.slots), len(pool))))
+        while pool and len(self.slots) < self.wanted:
+            self.slots.append(pool.pop())
 
 
 class Admission:

@@ -157,7 +157,7 @@ class Packing:
     def accept(self, job: int, mode: Mode, bindings: Sequence[Binding]) -> bool:
         """Admit a job to these bindings, in the best mode that they make, if they are free and all limits allow it."""
         modes, zones = self.class_of(job).modes, self.classes.hardware.zones
-        for better in modes[: modes.index(mode)]:
+        for better in () if mode is modes[0] else modes[: modes.index(mode)]:
             if better.type == mode.type and len({zones[better.within][binding.node] for binding in bindings}) == 1:
                 mode = better
                 break

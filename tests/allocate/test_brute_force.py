@@ -150,6 +150,7 @@ def test_every_method_agrees_with_brute_force(seed, speeds, monkeypatch):
 
     monkeypatch.setattr(lexicographic, "TINY", 0)
     monkeypatch.setattr(lexicographic, "SMALL", 0)
+    monkeypatch.setattr(lexicographic, "_LONG_QUEUE", 0 if seed % 2 else 100)
     large = icdsl.plan(spec).answers["q"]
     found, bounds = scores(large, asked), {row["priority"]: row["bound"] for row in large.details["bounds"]}
     assert large.verified and found[0] <= optimum[0] + 1e-9 <= bounds.get(1, 0) + 2e-9

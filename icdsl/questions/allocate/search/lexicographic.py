@@ -33,7 +33,7 @@ _LEAST_WORK, _SETUP = 1000, 500
 _FEW_GOALS = 8
 #: From so many nodes on, the LP is rounded if there are domains, or so many zones of one level.
 _LARGE, _MOST_ZONES = 1000, 256
-#: With so many jobs, greedy plans after the first are tried last, and only if the other methods leave a gap.
+#: With so many jobs and one goal, best fit is tried last, and only if column generation leaves a gap.
 _LONG_QUEUE = 20_000
 #: On large problems, a step of the local search takes so many times as long as its work says.
 _STEP_PRICE = 3
@@ -67,9 +67,9 @@ class LexicographicSearch:
         federation = self.classes.domains.active and self.classes.hardware.count >= _LARGE
         orders = [self._ordered] if federation else [self._ordered, ordered(self.classes, "large")]
         greedy = [(order, policy) for policy in dict.fromkeys((self._prefer, self._policy)) for order in orders]
-        self._fill(greedy[:1])
-        deferred = greedy[1:] if len(self.classes.index_of) >= _LONG_QUEUE and self._has_gap else []
-        self._fill([] if deferred else greedy[1:])
+        is_long = len(self.classes.index_of) >= _LONG_QUEUE and len(self.bounds) == 1
+        deferred = greedy if is_long and self._has_gap and not self._rounds_lp else []
+        self._fill([] if deferred else greedy)
         if self._has_gap and not (budget.stopped or self.classes.floors) and self._rounds_lp:
             with budget.share(0.6) as part:
                 self._dive(0, 0, part)

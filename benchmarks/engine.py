@@ -74,7 +74,9 @@ def main() -> None:
     parser.add_argument("--only", default="", metavar="TEXT", help="run the cases whose names contain this")
     options = parser.parse_args()
 
-    icdsl.simulate_flows([1], [0], [1], [[0]])  # compiles, or loads the compiled code
+    # These compile, or load the compiled code.
+    icdsl.simulate_flows([1], [0], [1], [[0]])
+    run(*with_faults(permutations(1), span=0.002).arrays(classes=True))
     print(f"{'case':44}{'flows':>7}{'icdsl s':>10}{'SimGrid s':>11}{'ratio':>8}{'difference':>12}")
     for case in cases(options.long):
         if options.only not in case.name:

@@ -8,20 +8,34 @@ table of spans. A span of numbers or records has only `len`, `tail` and indexes 
 import operator
 from collections.abc import Callable
 from functools import cache
+from itertools import accumulate
 from typing import Any, TypeVar, cast
 
 import numpy as np
 from numba import extending, from_dtype, types
 from numba.core.typing.templates import AttributeTemplate
+from numpy.typing import DTypeLike
 
 Arrays = TypeVar("Arrays")
 
 _numba: Any = extending
+_LINE = 64
 
 
 def spans(arrays: Arrays) -> Arrays:
     """A named tuple of contiguous arrays, as an argument for an entry point, which sees each as a span."""
     return cast(Arrays, _Table(arrays))
+
+
+def zeros(kind: Callable[..., Arrays], **members: tuple[int, DTypeLike]) -> Arrays:
+    """A named tuple of arrays of these lengths and types, each of which starts a cache line.
+
+    They are one block, since a large one gets huge pages and is reused, where many would each fault in page by page.
+    """
+    sizes = [-(-count * np.dtype(dtype).itemsize // _LINE) * _LINE for count, dtype in members.values()]
+    block = np.zeros(sum(sizes) + _LINE, np.uint8)
+    offsets = accumulate(sizes, initial=-block.ctypes.data % _LINE)
+    return kind(**{name: np.ndarray(*members[name], block, at) for name, at in zip(members, offsets, strict=False)})
 
 
 class _Table:
@@ -46,11 +60,13 @@ class _Span(types.Type):  # type: ignore[misc]
 class _Spans(types.Type):  # type: ignore[misc]
     def __init__(self, name: str, members: dict[str, _Span]) -> None:
         self.members = members
+        # numba hashes the key in every call, which is quick for a string.
+        self._key = repr([(member, str(span.dtype)) for member, span in members.items()])
         super().__init__(name)
 
     @property
     def key(self) -> Any:
-        return tuple(self.members.items())
+        return self._key
 
 
 @cache

@@ -1,8 +1,9 @@
 """The engine for a caller who has only links and flows."""
 
 import struct
+from array import array
 from collections.abc import Iterable, Mapping, Sequence, Sized
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -54,7 +55,7 @@ def simulate_flows(capacities: ArrayLike, starts: ArrayLike, sizes: ArrayLike, r
     # The engine's precision is relative to its clock, and starts may be timestamps.
     origin = start.min(initial=np.inf)
     tasks = Tasks(start - origin, np.zeros(count), size, route, np.zeros(count, np.int64), np.empty((0, 2), np.int64))
-    elapsed = run(tasks, [Links(capacity, matrix)]).finish
+    elapsed = run(tasks, [Links(capacity, matrix)], any_bottleneck=True).finish
     with np.errstate(over="ignore"):
         finish = np.where(elapsed == tasks.start, start, np.maximum(start, origin + elapsed))
     if (endless := np.isinf(finish)).any():
@@ -72,7 +73,7 @@ def _amounts(values: Any, name: str, owner: str, *, finite: bool) -> Floats:
     else:
         values = _listed(values, f"each {owner} needs one number as its {name}")
         try:
-            amounts = _packed(values, "d")
+            amounts = np.frombuffer(struct.Struct(f"{len(values)}d").pack(*values))
         except struct.error:
             index = _first_misfit(values, "d")
             raise ValueError(f"{owner} {index} has the {name} {values[index]!r:.40}; {rule}") from None
@@ -90,16 +91,18 @@ def _hops(routes: Routes) -> tuple[Ints, Ints]:
         return np.arange(len(routes) + 1) * routes.shape[1], routes.astype(np.int64, "C").view(np.ndarray).ravel()
     listed = _listed(routes, "routes must be a list of link indexes for each flow")
     try:
-        lengths = [0, *map(len, listed)]
+        lengths = _integers([0, *map(len, listed)])
     except TypeError:
         listed = [_listed(links, f"flow {flow} needs a list of link indexes") for flow, links in enumerate(listed)]
-        lengths = [0, *map(len, listed)]
-    _check_count(sum(lengths), HOPS, "links in all the routes")
-    offsets, hops = _packed(lengths, "q").cumsum(), tuple(chain.from_iterable(listed))
+        lengths = _integers([0, *map(len, listed)])
+    _check_count(lengths.sum(dtype=float), HOPS, "links in all the routes")
+    offsets, hops = lengths.cumsum(), list[Any]()
+    for route in listed:
+        hops.extend(route)
     try:
-        links = _packed(hops, "q")
+        links = _integers(hops)
         misfit = next((hop for hop in np.flatnonzero(links <= 1).tolist() if isinstance(hops[hop], bool)), None)
-    except (struct.error, TypeError):
+    except (TypeError, OverflowError):
         misfit = _first_misfit(hops, "q")
     if misfit is not None:
         raise ValueError(f"flow {_flow_of(offsets, misfit)} uses link {hops[misfit]!r:.40}, which is not an index")
@@ -112,6 +115,8 @@ def _listed(values: Any, demand: str) -> list[Any]:
     # A generator may never end.
     known: Any = values if isinstance(values, Sized) else list(islice(values, FLOWS + 1))
     _check_count(len(known), FLOWS, "flows or links")
+    if isinstance(known, list):
+        return known
     return known.tolist() if isinstance(known, np.ndarray) else list(known)
 
 
@@ -120,11 +125,12 @@ def _check_count(count: int, limit: int, what: str) -> None:
         raise ValueError(f"there are more {what} than the limit of {limit:,}")
 
 
-def _packed(values: Sequence[Any], code: str) -> NDArray[Any]:
-    """Several times faster than numpy at reading a list, and takes no text for a number or fraction for an index."""
-    array = np.empty(len(values), np.float64 if code == "d" else np.int64)
-    array.data.cast("B")[:] = struct.Struct(f"{len(values)}{code}").pack(*values)
-    return array
+def _integers(values: list[Any]) -> Ints:
+    """Unlike numpy, `array` takes no text or fraction for an index. It reads unsigned ones three times as fast."""
+    try:
+        return np.asarray(array("I", values)).astype(np.int64)
+    except OverflowError:
+        return np.asarray(array("q", values))
 
 
 def _first_misfit(values: Sequence[Any], code: str) -> int:

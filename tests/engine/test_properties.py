@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 import numpy as np
-from engine.reference import make_links, make_tasks, simulate
+from engine.reference import fair_rates, make_links, make_tasks, simulate
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from icdsl.sim.engine import ClassPolicy, Links, run
+from icdsl.sim.engine import ClassPolicy, Links, rates, run
 
 examples = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 
@@ -132,3 +132,14 @@ def test_a_large_run_passes_over_small_loans_and_says_so():
     quick, exact = run(*workload), run(*workload, exact=True)
     assert exact.sharing_error == 0 < quick.sharing_error <= 1e-3
     assert_allclose(quick.finish, exact.finish, rtol=1e-2)
+
+
+def test_links_that_each_limit_many_flows():
+    tasks, links = crowd(4, 120, 8, 1)
+    assert_agrees(tasks, links, [ClassPolicy()])
+
+
+def test_the_rates_of_flows_that_all_run_at_once():
+    (tasks, (links,)), classes = crowd(5, 40, 12, 2), [ClassPolicy(), ClassPolicy(strict=1)]
+    expected = fair_rates(links.routes.toarray(), links.capacity, tasks.traffic_class, classes)
+    assert_allclose(rates(links, tasks.traffic_class, classes), expected, rtol=1e-9, atol=1e-12)

@@ -19,7 +19,7 @@ Rates change at once, and there are no packets, buffers or losses. So the model 
 few round trips or less, and wherever congestion control does not reach its fair fixed point.
 """
 
-from icdsl.sim.engine.driver import run
+from icdsl.sim.engine.driver import rates, run
 from icdsl.sim.engine.model import ClassPolicy, Links, Stopped, Tasks, Timeline
 
-__all__ = ["ClassPolicy", "Links", "Stopped", "Tasks", "Timeline", "run"]
+__all__ = ["ClassPolicy", "Links", "Stopped", "Tasks", "Timeline", "rates", "run"]

@@ -5,9 +5,7 @@ classes' allowances follow. Strict classes come first, so they need one turn eac
 another's unused share, perhaps in a cycle over several links, so their turns repeat until no usage changes.
 """
 
-import numpy as np
-from numpy.typing import NDArray
-
+from icdsl.base.arrays import Floats, Ints
 from icdsl.base.jit import compiled, entry_point
 from icdsl.sim.engine.network import FlowNetwork, is_bottleneck, touched_queues
 from icdsl.sim.engine.sharing import RATE_TOLERANCE, mark_dirty, reset_threshold
@@ -67,12 +65,12 @@ def _publish(net: FlowNetwork, c: int) -> bool:
 
 
 @entry_point
-def set_capacities(net: FlowNetwork, capacity: NDArray[np.float64]) -> None:
-    """Change the capacities under the flows."""
-    for link in range(len(capacity)):
-        if capacity[link] != net.capacity[link]:
-            net.capacity[link] = capacity[link]
-            _update_allowances(net, link, 0, -1)
+def set_capacities(net: FlowNetwork, links: Ints, capacity: Floats) -> None:
+    """Change the capacities of some links under the flows. A link of -1 is not in the network."""
+    for i in range(len(links)):
+        if links[i] >= 0 and capacity[i] != net.capacity[links[i]]:
+            net.capacity[links[i]] = capacity[i]
+            _update_allowances(net, links[i], 0, -1)
 
 
 @compiled
@@ -91,10 +89,12 @@ def _update_allowances(net: FlowNetwork, link: int, tier: int, changed: int) -> 
         if allowance == queue.allowance:
             continue
         queue.allowance = allowance
+        if queue.is_dirty:
+            continue
         if is_bottleneck(queue) or queue.remote_load > allowance:
-            mark_dirty(net, q)
-        elif not net.dirty_place[q]:
-            reset_threshold(net, q)
+            mark_dirty(net, c, q)
+        else:
+            reset_threshold(queue)
 
 
 @compiled
@@ -106,8 +106,8 @@ def refresh_allowances(net: FlowNetwork, b: int) -> None:
         if queue.is_stale:
             queue.is_stale = False
             queue.allowance = _allowance(net, q // len(net.classes), q % len(net.classes))
-            if not net.dirty_place[q]:
-                reset_threshold(net, q)
+            if not queue.is_dirty:
+                reset_threshold(queue)
 
 
 @compiled

@@ -1,6 +1,6 @@
-"""Min-heaps and stacks of integers in fixed arrays. Element 0 holds the length, so an array of zeros is empty.
+"""Min-heaps, tournament trees and stacks of integers, in fixed arrays.
 
-`place[item]` is the item's index in its heap, or 0. Heaps that never hold the same item may share one `place`.
+Element 0 of a heap or a stack holds its length, so an array of zeros is empty.
 """
 
 from typing import Any
@@ -25,44 +25,43 @@ def least(heap: Records) -> float:
 
 
 @compiled
-def put(heap: Records, place: Integers, item: int, key: float) -> None:
-    """Add an item, or change its key."""
-    at = np.int64(place[item])
-    if at == 0:
-        heap[0].item += 1
-        at = heap[0].item
+def push(heap: Records, item: int, key: float) -> None:
+    heap[0].item += 1
+    at = heap[0].item
     while at > 1 and key < heap[at >> 1].key:
-        _store(heap, place, at, heap[at >> 1].item, heap[at >> 1].key)
+        heap[at].key, heap[at].item = heap[at >> 1].key, heap[at >> 1].item
         at >>= 1
-    length = heap[0].item
-    while 2 * at <= length:
-        child = 2 * at
-        child += heap[min(child + 1, length)].key < heap[child].key
-        if heap[child].key >= key:
-            break
-        _store(heap, place, at, heap[child].item, heap[child].key)
-        at = child
-    _store(heap, place, at, item, key)
+    heap[at].key, heap[at].item = key, item
 
 
 @compiled
-def pop(heap: Records, place: Integers) -> int:
+def pop(heap: Records) -> int:
     """Remove the item with the smallest key."""
     item: int = heap[1].item
-    last = heap[heap[0].item]
+    length = heap[0].item
     heap[0].item -= 1
-    if heap[0].item:
-        place[last.item] = 1
-        put(heap, place, last.item, last.key)
-    place[item] = 0
+    last, at, child = heap[length], 1, 2
+    while child < length:
+        child += heap[child + 1].key < heap[child].key
+        if heap[child].key >= last.key:
+            break
+        heap[at].key, heap[at].item = heap[child].key, heap[child].item
+        at, child = child, 2 * child
+    heap[at].key, heap[at].item = last.key, last.item
     return item
 
 
 @compiled
-def _store(heap: Records, place: Integers, at: np.int64, item: int, key: float) -> None:
-    heap[at].key = key
-    heap[at].item = item
-    place[item] = at
+def set_key(tree: Records, item: int, key: float) -> None:
+    """In a tournament tree of 2n nodes, item i has node n + i, and node 1 is a copy of the one with the least key."""
+    at = (len(tree) >> 1) + item
+    while at and (tree[at].key != key) | (tree[at].item != item):
+        tree[at].key, tree[at].item = key, item
+        rival = tree[at ^ 1]
+        # A branch here would be mispredicted half of the time.
+        item += (rival.item - item) * (rival.key < key)
+        key = rival.key if rival.key < key else key
+        at >>= 1
 
 
 @compiled

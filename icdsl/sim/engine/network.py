@@ -1,7 +1,7 @@
 """The max-min problem as arrays: which flows cross which links, and where each is bottlenecked.
 
 - A *bundle* is the flows of one route and class. They have the same rate, so they are one variable.
-- A *link* here is one that can limit a flow. `links` gives its index among all.
+- A *link* here is one that can limit a flow.
 - A *queue* is one class on one link, and is one constraint. Its index is `link * classes + class`.
 - A *hop* is a bundle crossing a queue. The hops of a bundle are consecutive, and its bottleneck is the first.
 - A *slot* is a hop in its queue's list. A bundle with flows is *local* to one queue, its bottleneck, and *remote* at
@@ -17,12 +17,28 @@ from icdsl.base.jit import compiled
 from icdsl.base.spans import tail
 from icdsl.sim.engine.heap import Integers, Record, Records
 
-BUNDLE = np.dtype(
+BUNDLE = np.dtype(  # one cache line
     [
-        ("rate", "f8"),  # of each of its flows; equal to the level of its bottleneck
+        ("count", "f8"),  # bytes moved per flow, until its bottleneck's count was `mark`
+        ("mark", "f8"),
+        ("finish_tag", "f8"),  # the count at which its first flow ends
+        ("seen_at", "f8"),  # its bottleneck has not changed since
+        ("period_start", "f8"),  # `link` was its bottleneck from then until `seen_at`
+        ("link", "i4"),  # among all links, or -1
+        ("task", "i4"),  # of its first flow
         ("flows", "i4"),
+        ("queue", "u4"),  # its bottleneck, whose level is the rate of each of its flows
         ("first_hop", "u4"),
         ("end_hop", "u4"),
+    ],
+    align=True,
+)
+HISTORY = np.dtype(
+    [
+        ("start", "f8"),  # of a bundle's longest period with one bottleneck, before the present one
+        ("end", "f8"),
+        ("link", "i4"),
+        ("first_tag", "u4"),  # where the heap of its flows but the first starts in `tags`
     ],
     align=True,
 )
@@ -33,18 +49,31 @@ QUEUE = np.dtype(  # one cache line
         ("dirty_above", "f8"),  # a remote load above this makes the queue dirty
         ("allowance", "f8"),
         ("level", "f8"),  # the rate of its local bundles
-        ("local_weight", "f8"),  # as of when it last settled
+        ("local_weight", "f8"),  # the sum of their coefficients times their flows, as of when it last settled
         ("first_local", "u4"),
         ("first_remote", "u4"),
         ("first_free", "u4"),
-        ("is_touched", "?"),
-        ("is_changed", "?"),
+        ("is_dirty", "?"),
+        ("is_touched", "?"),  # for good, if no other class depends on its usage
+        ("is_regrouped", "?"),  # its local bundles or their flows have changed
         ("is_stale", "?"),  # it is empty, and its allowance is out of date
     ],
     align=True,
 )
+GROUP = np.dtype(  # the local bundles of a queue
+    [
+        ("count", "f8"),  # bytes moved per flow
+        ("counted_at", "f8"),
+        ("finish_tag", "f8"),  # the count at which the first of their flows ends
+        ("link", "i4"),  # among all links
+        ("first_hop", "u4"),  # a copy of their remote hops is in `gathered` from here,
+        ("end_hop", "u4"),  # up to here, or 0 if there is none
+        ("room", "u4"),
+    ],
+    align=True,
+)
 HOP = np.dtype([("coefficient", "f8"), ("queue", "u4"), ("slot", "u4")], align=True)
-SLOT = np.dtype([("weight", "f8"), ("bundle", "u4"), ("hop", "u4")], align=True)  # weight = coefficient * flows
+SLOT = np.dtype([("coefficient", "f8"), ("bundle", "u4"), ("hop", "u4")], align=True)
 CLASS = np.dtype(
     [
         ("weight", "f8"),
@@ -55,25 +84,37 @@ CLASS = np.dtype(
     align=True,
 )
 SOLVER = np.dtype(
-    [("turn", "i8"), ("quiet_turns", "i8"), ("sweeps", "i8"), ("work", "i8"), ("error", "f8")], align=True
+    [
+        ("now", "f8"),
+        ("until", "f8"),
+        ("turn", "i8"),
+        ("quiet_turns", "i8"),
+        ("sweeps", "i8"),
+        ("work", "i8"),
+        ("gathered", "i8"),  # how much of that array is taken
+        ("error", "f8"),
+        ("is_settled", "?"),  # the rates are still those that held up to `now`
+        ("reroutes", "?"),  # the flows leave the network at `until`, to enter the next one
+    ],
+    align=True,
 )
 
 
 class FlowNetwork(NamedTuple):
     bundles: Records
+    histories: Records  # [bundle]
+    tags: Records  # the bundles' heaps, end to end
     queues: Records
+    groups: Records  # [queue]
     hops: Records
+    gathered: Records  # copies of hops, each with its coefficient times its flows
     slots: Records
     classes: Records
-    links: NDArray[np.int64]
-    capacity: NDArray[np.float64]
+    capacity: NDArray[np.float64]  # [link]
     published: NDArray[np.float64]  # each queue's usage, as the other classes know it
     dirty: Records  # for each class in turn, a heap of the queues to settle, lowest level first
-    dirty_place: Integers
     touched: Integers  # for each class in turn, a stack of the queues whose usage the other classes have yet to see
-    changed: Integers  # a stack of the queues whose local bundles or level are new
-    due: Records  # a heap of queues by when their first flow ends
-    due_place: Integers
+    due: Records  # a tournament tree of the queues, by when their first flow ends
     solver: Records  # one SOLVER
 
 
@@ -96,30 +137,35 @@ def is_bottleneck(queue: Record) -> bool:
 def add_remote(net: FlowNetwork, b: int, h: int) -> None:
     hop = net.hops[h]
     queue = net.queues[hop.queue]
+    slot = net.slots[queue.first_free]
+    slot.coefficient, slot.bundle, slot.hop = hop.coefficient, b, h
     hop.slot = queue.first_free
     queue.first_free += 1
-    net.slots[hop.slot].bundle = b
-    net.slots[hop.slot].hop = h
 
 
 @compiled
 def remove_remote(net: FlowNetwork, h: int) -> None:
-    queue = net.queues[net.hops[h].queue]
+    hop = net.hops[h]
+    queue = net.queues[hop.queue]
     queue.first_free -= 1
-    _swap(net.hops, net.slots, net.hops[h].slot, queue.first_free)
-    if queue.first_free == queue.first_remote:
-        queue.remote_load = queue.remote_rate = 0.0
+    slot, last = net.slots[hop.slot], net.slots[queue.first_free]
+    slot.coefficient, slot.bundle, slot.hop = last.coefficient, last.bundle, last.hop
+    net.hops[last.hop].slot = hop.slot
+    has_remotes = queue.first_free > queue.first_remote
+    queue.remote_load *= has_remotes
+    queue.remote_rate *= has_remotes
 
 
 @compiled
-def make_local(net: FlowNetwork, h: int) -> None:
+def make_local(net: FlowNetwork, bundle: Record, h: int) -> None:
     """Make this hop its bundle's bottleneck."""
-    hop = net.hops[h]
-    queue, first_hop = net.queues[hop.queue], net.bundles[net.slots[hop.slot].bundle].first_hop
+    hop, first = net.hops[h], net.hops[bundle.first_hop]
+    queue = net.queues[hop.queue]
     _swap(net.hops, net.slots, hop.slot, queue.first_remote)
+    bundle.queue = hop.queue
     queue.first_remote += 1
-    first = net.hops[first_hop]
-    net.slots[hop.slot].hop, net.slots[first.slot].hop = first_hop, h
+    queue.is_regrouped = True
+    net.slots[hop.slot].hop, net.slots[first.slot].hop = bundle.first_hop, h
     hop.coefficient, first.coefficient = first.coefficient, hop.coefficient
     hop.queue, first.queue = first.queue, hop.queue
     hop.slot, first.slot = first.slot, hop.slot
@@ -130,13 +176,14 @@ def make_remote(net: FlowNetwork, h: int) -> None:
     """Make a local bundle remote."""
     queue = net.queues[net.hops[h].queue]
     queue.first_remote -= 1
+    queue.is_regrouped = True
     _swap(net.hops, net.slots, net.hops[h].slot, queue.first_remote)
 
 
 @compiled
 def _swap(hops: Records, slots: Records, i: int, j: int) -> None:
     one, other = slots[i], slots[j]
-    one.weight, other.weight = other.weight, one.weight
+    one.coefficient, other.coefficient = other.coefficient, one.coefficient
     one.bundle, other.bundle = other.bundle, one.bundle
     one.hop, other.hop = other.hop, one.hop
     hops[one.hop].slot = i

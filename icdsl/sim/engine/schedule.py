@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from icdsl.base.jit import compiled, entry_point
-from icdsl.sim.engine.heap import NODE, Integers, Records, least, put, stack, unstack
+from icdsl.sim.engine.heap import NODE, Integers, Records, least, push, stack, unstack
 from icdsl.sim.engine.model import Tasks
 
 TASK = np.dtype(
@@ -31,7 +31,6 @@ class TaskState(NamedTuple):
     upcoming: Integers  # a stack of the tasks that wait for none, earliest on top, which keeps `arrivals` small
     released: Integers  # a stack of the tasks whose ready time has become known
     arrivals: Records  # a heap of tasks by when their bytes start to move
-    place: Integers  # of each task, in `arrivals` or in its bundle's heap
 
 
 def new_schedule(tasks: Tasks, flows: NDArray[np.int64], bundles: NDArray[np.int64]) -> TaskState:
@@ -50,7 +49,6 @@ def new_schedule(tasks: Tasks, flows: NDArray[np.int64], bundles: NDArray[np.int
         upcoming=np.concatenate(([len(free)], earliest_first[::-1]), dtype=np.int32),
         released=np.zeros(count + 1, np.int32),
         arrivals=np.zeros(len(flows) + 1, NODE),
-        place=np.zeros(count, np.int32),
     )
     if count:
         _fill(schedule.tasks, schedule.edges, start, delay, size, dependencies)
@@ -96,13 +94,13 @@ def release(schedule: TaskState) -> None:
     if task.bundle < 0:
         finish(schedule, t, task.ready + task.delay)
     else:
-        put(schedule.arrivals, schedule.place, t, task.ready + task.delay)
+        push(schedule.arrivals, t, task.ready + task.delay)
 
 
 @compiled
 def finish(schedule: TaskState, t: int, time: float) -> None:
     task = schedule.tasks[t]
-    task.finish = max(time, task.ready + task.delay)
+    task.finish, task.size = max(time, task.ready + task.delay), 0.0
     e = task.first_edge
     while e:
         edge = schedule.edges[e]

@@ -12,7 +12,7 @@ that it moves.
 import numpy as np
 
 from icdsl.base.jit import compiled
-from icdsl.sim.engine.heap import least, pop, put, stack
+from icdsl.sim.engine.heap import Record, Records, least, pop, push, set_key, stack
 from icdsl.sim.engine.network import (
     FlowNetwork,
     add_remote,
@@ -23,111 +23,121 @@ from icdsl.sim.engine.network import (
     remove_remote,
     touched_queues,
 )
+from icdsl.sim.engine.progress import catch_up, count_bytes, regroup
 
 # Loads and rates this close count as equal: far above rounding noise, which must not pass for a change.
 RATE_TOLERANCE = 1e-12
+# The routes of more local bundles than this are copied to one place, since their level changes more often than they do.
+_FEW_BUNDLES = 2
 
 
 @compiled
-def set_flows(net: FlowNetwork, b: int, flows: int) -> None:
-    """Change the number of flows in a bundle."""
-    bundle = net.bundles[b]
-    if bundle.flows == 0:
-        _enter(net, b)
-    added = (flows - bundle.flows) * bundle.rate
-    bundle.flows = flows
-    if flows == 0:
-        make_remote(net, bundle.first_hop)
-    for h in range(bundle.first_hop, bundle.end_hop):
-        hop = net.hops[h]
-        queue = net.queues[hop.queue]
-        net.slots[hop.slot].weight = hop.coefficient * flows
-        if h != bundle.first_hop:
-            queue.remote_load += hop.coefficient * added
-            queue.remote_rate = max(queue.remote_rate, bundle.rate)
-        if flows == 0:
-            remove_remote(net, h)
-        if h == bundle.first_hop and not is_bottleneck(queue) and not net.dirty_place[hop.queue]:
-            queue.local_weight = 0.0
-            reset_threshold(net, hop.queue)
-        if queue.remote_load > queue.dirty_above or (h == bundle.first_hop and is_bottleneck(queue)):
-            mark_dirty(net, hop.queue)
-        _touch(net, hop.queue)
-    net.solver[0].work += 8 * (bundle.end_hop - bundle.first_hop)
-
-
-@compiled
-def _enter(net: FlowNetwork, b: int) -> None:
+def enter(net: FlowNetwork, b: int) -> None:
     """Add an idle bundle, with the queue that offers it least as a first guess at its bottleneck."""
     bundle = net.bundles[b]
-    tightest = bundle.first_hop
-    bundle.rate = np.inf
+    tightest, rate = -1, np.inf
     for h in range(bundle.first_hop, bundle.end_hop):
         add_remote(net, b, h)
         queue, coefficient = net.queues[net.hops[h].queue], net.hops[h].coefficient
         local, present = queue.first_remote - queue.first_local, queue.first_free - queue.first_local
         spare = max(queue.allowance - queue.remote_load, queue.allowance / present) / coefficient
         offer = queue.level * local / (local + 1) if local else spare
-        if offer < bundle.rate:
-            tightest, bundle.rate = h, offer
-    net.queues[net.hops[tightest].queue].level = bundle.rate
-    make_local(net, tightest)
+        if offer < rate or tightest < 0:
+            tightest, rate = h, offer
+    q = net.hops[tightest].queue
+    count_bytes(net, q)
+    if not is_bottleneck(net.queues[q]):
+        net.queues[q].level = rate
+    bundle.count, bundle.mark, bundle.seen_at = 0.0, net.groups[q].count, net.solver[0].now
+    make_local(net, bundle, tightest)
 
 
 @compiled
-def mark_dirty(net: FlowNetwork, q: int) -> None:
+def reweigh(net: FlowNetwork, bundle: Record, added: int) -> None:
+    """Load the route with the flows that have been added to a bundle, or take it off the route if it has none left."""
+    q = bundle.queue
+    queue, c = net.queues[q], q % len(net.classes)
+    _pass_on(net, c, net.hops, bundle.first_hop + 1, bundle.end_hop, added * queue.level, queue.level)
+    _touch(net, c, q)
+    queue.is_regrouped = True
+    if added > 0:
+        queue.local_weight = 0.0
+    if bundle.flows == 0:
+        make_remote(net, bundle.first_hop)
+        for h in range(bundle.first_hop, bundle.end_hop):
+            remove_remote(net, h)
+    _review(net, c, q)
+    net.solver[0].work += 8 * (bundle.end_hop - bundle.first_hop)
+
+
+@compiled
+def _review(net: FlowNetwork, c: int, q: int) -> None:
+    """Make a queue dirty whose local bundles have changed, unless it has none left and is within its allowance."""
     queue = net.queues[q]
-    if net.dirty_place[q]:
-        return
-    level = 0.0
-    if is_bottleneck(queue) and queue.local_weight > 0:
-        level = min(queue.level, (queue.allowance - queue.remote_load) / queue.local_weight)
-    queue.dirty_above = np.inf
-    put(dirty_queues(net, q % len(net.classes)), net.dirty_place, q, level)
+    if not queue.is_dirty:
+        reset_threshold(queue)
+        if queue.remote_load > queue.dirty_above:
+            mark_dirty(net, c, q)
+        else:
+            queue.local_weight = 0.0
+            set_key(net.due, q, np.inf)
 
 
 @compiled
-def _touch(net: FlowNetwork, q: int) -> None:
-    if len(net.classes) > 1 and not net.queues[q].is_touched:
+def mark_dirty(net: FlowNetwork, c: int, q: int) -> None:
+    """A bottleneck that has gained a flow comes first, since the overload of other queues may pass as it settles."""
+    queue, level = net.queues[q], 0.0
+    if is_bottleneck(queue):
+        share = (queue.allowance - queue.remote_load) / queue.local_weight
+        level = min(queue.level, share) if queue.local_weight > 0 else -1.0
+    queue.is_dirty, queue.dirty_above = True, np.inf
+    push(dirty_queues(net, c), q, level)
+
+
+@compiled
+def reset_threshold(queue: Record) -> None:
+    queue.dirty_above = -np.inf if is_bottleneck(queue) else queue.allowance * (1 + RATE_TOLERANCE)
+
+
+@compiled
+def _touch(net: FlowNetwork, c: int, q: int) -> None:
+    if not net.queues[q].is_touched:
         net.queues[q].is_touched = True
-        stack(touched_queues(net, q % len(net.classes)), q)
+        stack(touched_queues(net, c), q)
 
 
 @compiled
-def settle_lowest(net: FlowNetwork, traffic_class: int) -> None:
+def settle_lowest(net: FlowNetwork, c: int) -> None:
     """Settle the lowest dirty queue of a class, or put it back if it turns out not to be the lowest."""
-    dirty = dirty_queues(net, traffic_class)
-    q = pop(dirty, net.dirty_place)
+    dirty = dirty_queues(net, c)
+    q = pop(dirty)
     queue = net.queues[q]
-    weight = 0.0
-    for s in range(queue.first_local, queue.first_remote):
-        weight += net.slots[s].weight
-    queue.local_weight = weight
-    net.solver[0].work += 16 + queue.first_remote - queue.first_local
+    if queue.is_regrouped:
+        regroup(net, q)
+    net.solver[0].work += 16
 
     level = 0.0
     if is_bottleneck(queue):
-        level = max(queue.allowance - queue.remote_load, 0.0) / weight
-        if abs(level - queue.level) * weight <= RATE_TOLERANCE * queue.allowance:
+        level = max(queue.allowance - queue.remote_load, 0.0) / queue.local_weight
+        if abs(level - queue.level) * queue.local_weight <= RATE_TOLERANCE * queue.allowance:
             level = queue.level
-    if not is_bottleneck(queue) or queue.remote_rate > level * (1 + RATE_TOLERANCE):
+    may_limit_more = not is_bottleneck(queue) or queue.remote_rate > level * (1 + RATE_TOLERANCE)
+    if may_limit_more:
         level = _water_level(net, q, level)
         if least(dirty) * (1 + RATE_TOLERANCE) < level < (queue.level if is_bottleneck(queue) else np.inf):
-            put(dirty, net.dirty_place, q, level)
+            push(dirty, q, level)
             return
-        _limit_faster_than(net, q, level)
-    _set_level(net, q, level)
-    reset_threshold(net, q)
-    _touch(net, q)
-    if not queue.is_changed:
-        queue.is_changed = True
-        stack(net.changed, q)
-
-
-@compiled
-def reset_threshold(net: FlowNetwork, q: int) -> None:
-    queue = net.queues[q]
-    queue.dirty_above = -np.inf if is_bottleneck(queue) else queue.allowance * (1 + RATE_TOLERANCE)
+    _set_level(net, c, q, level)
+    if may_limit_more:
+        _limit_faster_than(net, c, q, level)
+        if queue.is_regrouped:
+            regroup(net, q)
+    group = net.groups[q]
+    is_moving = is_bottleneck(queue) and 0 < level < np.inf
+    set_key(net.due, q, group.counted_at + (group.finish_tag - group.count) / level if is_moving else np.inf)
+    queue.is_dirty = False
+    reset_threshold(queue)
+    _touch(net, c, q)
 
 
 @compiled
@@ -142,12 +152,13 @@ def _water_level(net: FlowNetwork, q: int, level: float) -> float:
         load, weight, below, above = 0.0, queue.local_weight, 0.0, np.inf
         for s in range(queue.first_remote, queue.first_free):
             slot = net.slots[s]
-            rate = net.bundles[slot.bundle].rate
+            bundle = net.bundles[slot.bundle]
+            rate = net.queues[bundle.queue].level
             if rate <= level:
-                load += slot.weight * rate
+                load += slot.coefficient * bundle.flows * rate
                 below = below if below > rate else rate
             else:
-                weight += slot.weight
+                weight += slot.coefficient * bundle.flows
                 above = above if above < rate else rate
         net.solver[0].work += queue.first_free - queue.first_remote
         if weight == 0:
@@ -159,44 +170,81 @@ def _water_level(net: FlowNetwork, q: int, level: float) -> float:
 
 
 @compiled
-def _limit_faster_than(net: FlowNetwork, q: int, level: float) -> None:
+def _limit_faster_than(net: FlowNetwork, c: int, q: int, level: float) -> None:
     """Make the bundles faster than `level` local, and sum the others afresh, which clears rounding drift."""
     queue = net.queues[q]
-    queue.remote_load = queue.remote_rate = 0.0
+    load = fastest = 0.0
     for s in range(queue.first_remote, queue.first_free):
         slot = net.slots[s]
         bundle = net.bundles[slot.bundle]
-        if bundle.rate <= level * (1 + RATE_TOLERANCE):
-            queue.remote_load += slot.weight * bundle.rate
-            queue.remote_rate = max(queue.remote_rate, bundle.rate)
+        former = bundle.queue
+        rate = net.queues[former].level
+        if rate <= level * (1 + RATE_TOLERANCE):
+            load += slot.coefficient * bundle.flows * rate
+            fastest = fastest if fastest > rate else rate
             continue
-        former = net.hops[bundle.first_hop]
-        net.queues[former.queue].remote_load += former.coefficient * bundle.flows * bundle.rate
-        net.queues[former.queue].local_weight -= former.coefficient * bundle.flows
-        queue.local_weight += slot.weight
+        catch_up(net, slot.bundle)
+        bundle.mark, weight = net.groups[q].count, net.hops[bundle.first_hop].coefficient * bundle.flows
+        net.queues[former].remote_load += weight * rate
+        net.queues[former].local_weight -= weight
         make_remote(net, bundle.first_hop)
-        make_local(net, slot.hop)
-        mark_dirty(net, former.queue)
+        make_local(net, bundle, slot.hop)
+        _review(net, c, former)
+        _pass_on(net, c, net.hops, bundle.first_hop + 1, bundle.end_hop, (level - rate) * bundle.flows, level)
+    queue.remote_load, queue.remote_rate = load, fastest
 
 
 @compiled
-def _set_level(net: FlowNetwork, q: int, level: float) -> None:
+def _set_level(net: FlowNetwork, c: int, q: int, level: float) -> None:
     """Give the local bundles a new rate, and pass the difference on to the other queues on their routes."""
-    queue = net.queues[q]
-    queue.level, work = level, 0
+    queue, group = net.queues[q], net.groups[q]
+    count_bytes(net, q)
+    added, queue.level = level - queue.level, level
+    if added == 0:
+        return
+    if queue.first_remote - queue.first_local > _FEW_BUNDLES:
+        if group.end_hop == 0:
+            _gather(net, queue, group)
+        _pass_on(net, c, net.gathered, group.first_hop, group.end_hop, added, level)
+        return
     for s in range(queue.first_local, queue.first_remote):
         bundle = net.bundles[net.slots[s].bundle]
-        if bundle.rate == level:
-            continue
-        added = (level - bundle.rate) * bundle.flows
-        bundle.rate = level
+        _pass_on(net, c, net.hops, bundle.first_hop + 1, bundle.end_hop, added * bundle.flows, level)
+
+
+@compiled
+def _gather(net: FlowNetwork, queue: Record, group: Record) -> None:
+    """Copy a group's remote hops end to end. When the array is full, all copies are dropped."""
+    solver, needed = net.solver[0], 0
+    for s in range(queue.first_local, queue.first_remote):
+        bundle = net.bundles[net.slots[s].bundle]
+        needed += bundle.end_hop - bundle.first_hop - 1
+    if needed > group.room:
+        if solver.gathered + needed > len(net.gathered):
+            solver.gathered = 0
+            for q in range(len(net.groups)):
+                net.groups[q].first_hop = net.groups[q].end_hop = net.groups[q].room = 0
+        group.first_hop, group.room = solver.gathered, needed
+        solver.gathered += needed
+    end = np.int64(group.first_hop)
+    for s in range(queue.first_local, queue.first_remote):
+        bundle = net.bundles[net.slots[s].bundle]
         for h in range(bundle.first_hop + 1, bundle.end_hop):
-            hop = net.hops[h]
-            other = net.queues[hop.queue]
-            other.remote_rate = other.remote_rate if other.remote_rate > level else level
-            other.remote_load += hop.coefficient * added
-            if other.remote_load > other.dirty_above:
-                mark_dirty(net, hop.queue)
-            _touch(net, hop.queue)
-        work += bundle.end_hop - bundle.first_hop
-    net.solver[0].work += work
+            copy = net.gathered[end]
+            copy.queue, copy.coefficient = net.hops[h].queue, net.hops[h].coefficient * bundle.flows
+            end += 1
+    group.end_hop = end
+
+
+@compiled
+def _pass_on(net: FlowNetwork, c: int, hops: Records, first: int, end: int, added: float, rate: float) -> None:
+    """Add to the bytes per second that cross some remote hops, whose flows now move at `rate`."""
+    for h in range(first, end):
+        q = hops[h].queue
+        queue = net.queues[q]
+        queue.remote_rate = queue.remote_rate if queue.remote_rate > rate else rate
+        queue.remote_load += hops[h].coefficient * added
+        if queue.remote_load > queue.dirty_above:
+            mark_dirty(net, c, q)
+        _touch(net, c, q)
+    net.solver[0].work += end - first

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.sparse import csr_array, eye_array, hstack
+from scipy.sparse import csr_array
 
 from icdsl.base.arrays import Bools, Floats, Ints, spread
-from icdsl.sim.engine import ClassPolicy, Links, Tasks, run
+from icdsl.sim.engine import ClassPolicy, Links, rates
 from icdsl.sim.lossless.ports import ACROSS, OWN, Ports
 
 _NEARLY = 1 - 1e-6
@@ -44,7 +44,8 @@ class Snapshot:
             arrived = np.isin(self._visit(ports.tail), self._visit(ports.head))
             relayed = single[self.transfer] & ports.injects[self.link] & arrived
             self.stage = np.where(relayed, ACROSS, self.stage)
-        self.rate = self._rates()
+        compact = csr_array((self.load, self._slot, routes.indptr), (self.count, len(self._links)))
+        self.rate = rates(Links(self._capacity, compact), of_class, classes)
         #: By queue: the bytes that it carries in a second.
         self.used = self.by_queue(self.load * self.rate[self.transfer])
 
@@ -132,17 +133,6 @@ class Snapshot:
         with np.errstate(divide="ignore"):
             pace = self.most(np.where(entries, self.load / self._capacity[self._slot], 0))
         return np.divide(1, pace, out=np.zeros(self.count), where=pace > 0)
-
-    def _rates(self) -> Floats:
-        """The engine runs the transfers for a second, each through a link of its own that meters it."""
-        count, links = self.count, len(self._links)
-        shared = csr_array((self.load, (self.transfer, self._slot)), (count, links))
-        routes = hstack((shared, eye_array(count, format="csr")), format="csr")
-        capacity, zeros = np.concatenate((self._capacity, np.full(count, np.inf))), np.zeros(count)
-        endless = 2 * self._alone(self.load > 0)
-        tasks = Tasks(zeros, zeros, endless, np.arange(count), self.of_class, np.zeros((0, 2), np.int64))
-        metered = run(tasks, [Links(capacity, routes), Links(np.zeros(links + count), routes, 1.0)], self._classes)
-        return metered.carried[links:]
 
     def _full(self) -> Bools:
         """The queues that have all that their link allows them: it is full, and no other class should yield."""

@@ -60,7 +60,7 @@ def advance(schedule: TaskState, state: State, most_work: float) -> int:
 def _begin(schedule: TaskState, state: State, time: float) -> None:
     control = state.control[0]
     lag = time - least(schedule.arrivals)
-    transfer = state.transfers[schedule.tasks[pop(schedule.arrivals, schedule.place)].bundle]
+    transfer = state.transfers[schedule.tasks[pop(schedule.arrivals)].bundle]
     transfer.ends, transfer.lag = time + transfer.least, lag
     for each in range(transfer.first_sender, transfer.end_sender):
         stack(state.running, each)

@@ -37,6 +37,9 @@ QUESTIONS = [
     speculative { model = std.llama3_8b, draft_tokens = 3, acceptance = 70 % }""",
     """model = std.llama3_70b, on = hopper, parallel { tensor = 8, pipeline = 2 }, concurrency = 32, replicas = 1
     disaggregate = false""",
+    # Unlike replicas, which need a balancer.
+    """model = std.llama3_70b, precision = "fp8", on = hopper, parallel { tensor = [2, 4], pipeline = 1 }, replicas = 17
+    disaggregate = false""",
 ]
 #: What stands for a variable that must be a number.
 RANKS = {"$LWS_WORKER_INDEX": "1"}

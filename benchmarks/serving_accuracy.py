@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import serving_tables
-from serving_tables import DRAFTER, PREFILL_RATE, Figure, Sweep
+from serving_tables import DRAFTER, MEDIAN, PREFILL_RATE, Figure, Sweep
 
 from icdsl import catalogue
 from icdsl.base.arrays import Bools, Floats
@@ -43,6 +43,7 @@ EACH_ENGINE = {
     "kernel_overhead": (3e-6, 1.5e-6, 6e-6),
     "serving.step_overhead": (0.6e-3, 0.2e-3, 1.2e-3),
     "serving.token_overhead": (5e-6, 1e-6, 30e-6),
+    "serving.tokenize_time": (2e-6, 0, 10e-6),
     "serving.launch_time": (20e-6, 5e-6, 120e-6),
     "serving.expert_efficiency": (0.6, 0.3, 1),
     "serving.burst_tokens": (2000, 0, 16_000),
@@ -57,12 +58,14 @@ SHARED = {
     "attention_efficiency": (0.7, 0.35, 1),
     "serving.request_overhead": (3e-3, 1e-3, 10e-3),
     "serving.cache_efficiency": (0.85, 0.4, 0.95),
+    "serving.block_efficiency": (0.9, 0.4, 1),
     "serving.expert_diversity": (0.7, 0.2, 1),
     "serving.rank_overhead": (1e-3, 0, 5e-3),
 }
 #: What each figure weighs in a fit. Throughput mostly repeats the time per token, and a wait under load is erratic.
 #: Prefill's peak rate is read from a tail that holds other waits too, so it is only shown.
-WEIGHTS = {"TPOT": 1.0, "throughput": 0.2, "TTFT, unloaded": 0.7, "TTFT, under load": 0.5, "prefill's rate": 0}
+WEIGHTS = {"TPOT": 1.0, "throughput": 0.2, "TTFT, unloaded": 0.7, "TTFT, under load": 0.5}
+WEIGHTS |= {"median TTFT": 0.5, "prefill's rate": 0}
 #: The only deployments that these fields bear on, by a word in their name.
 _BEARS_ON: dict[str, Callable[[Sweep], object]] = {
     "handoff": lambda each: "prefill" in each.roles,
@@ -70,6 +73,7 @@ _BEARS_ON: dict[str, Callable[[Sweep], object]] = {
     "waiting": lambda each: "both" in each.roles,
     "draft": lambda each: each.layout.draft_tokens,
     "acceptance": lambda each: each.layout.draft_tokens,
+    "block": lambda each: each.service.model.experts and each.service.precision == "fp8",
     "rank": lambda each: any(layout.data > 1 for layout, _, _ in each.roles.values()),
 }
 #: The logarithm of the error in a TTFT under load at which it counts half.
@@ -89,6 +93,7 @@ GROUPS: dict[str, Callable[[Figure], str]] = {
 def kind(figure: Figure) -> str:
     first = "TTFT, under load" if figure.loaded else "TTFT, unloaded"
     others = {"token_time": "TPOT", "tokens_per_second": "throughput", PREFILL_RATE: "prefill's rate"}
+    others[MEDIAN] = "median TTFT"
     return others.get(figure.metric, first)
 
 

@@ -35,6 +35,9 @@ TABLES = ("measured", "other_models", "deepseek_node", "deepseek_disaggregated")
 COLUMNS = {"token_time": "token_s", "first_token_time": "first_token_s", "tokens_per_second": "output_tokens_per_s"}
 #: The prompts a second of all prefill replicas at their peak, which `_prefill_rate` reads from a run's tail.
 PREFILL_RATE = "prefill_rate"
+#: With no more clients than these, the median request finds no other's prompt before its own. Unlike the mean, its
+#: TTFT is then free of the first wave of requests, and of kernels that compile on first use.
+MEDIAN, FEW_CLIENTS = "first_token_time_p50", 8
 _NODES = {"A100": "dgx_a100", "GB200": "gb200_nvl72", "GB300": "gb300_nvl72"}
 _ROLES: Mapping[Role, str] = {"both": "", "prefill": "prefill_", "decode": "decode_"}
 #: The owner of the `acceptance` of a model's own drafts, among the constants.
@@ -60,7 +63,9 @@ class Sweep:
         own = {role: Replica(service, layout, links, role) for role, (layout, links, _) in self.roles.items()}
         if "both" in own:
             load = own["both"].load(clients)
-            return [{metric: getattr(load, metric)[at] for metric in COLUMNS} for at in range(len(clients))]
+            figures = {metric: getattr(load, metric) for metric in COLUMNS}
+            figures[MEDIAN] = load.first_token_time - own["both"].burst_time(load.running)
+            return [{metric: each[at] for metric, each in figures.items()} for at in range(len(clients))]
         groups = [
             Replicas(own["decode"], self.roles["decode"][2], math.inf),
             Replicas(own["prefill"], self.roles["prefill"][2], math.inf, PrefillQueue(own["prefill"])),
@@ -95,6 +100,9 @@ class Figure:
     @property
     def measured(self) -> float:
         """0 if it was not."""
+        if self.metric == MEDIAN:
+            few = "both" in self.sweep.roles and 1 < int(self.row["concurrency"]) <= FEW_CLIENTS
+            return float(self.row.get("first_token_p50_s") or 0) * few
         if self.metric == PREFILL_RATE:
             return _prefill_rate(self.row) if "prefill" in self.sweep.roles else 0
         return float(self.row[COLUMNS[self.metric]] or 0)
@@ -126,7 +134,7 @@ class Figure:
 
 def figures(folder: Path, configs: Path) -> list[Figure]:
     sweeps = [sweep for table in TABLES for sweep in _sweeps(table, folder, configs)]
-    metrics = (*COLUMNS, PREFILL_RATE)
+    metrics = (*COLUMNS, MEDIAN, PREFILL_RATE)
     found = (Figure(sweep, at, metric) for sweep in sweeps for at in range(len(sweep.rows)) for metric in metrics)
     return [each for each in found if each.measured]
 

@@ -29,10 +29,12 @@ ENGINE: Ranges = {
     "serving.step_overhead": (0, 4e-3),
     "serving.token_overhead": (0, 40e-6),
     "serving.request_overhead": (0, 20e-3),
+    "serving.tokenize_time": (0, 12e-6),
     "serving.launch_time": (0, 100e-6),
     "serving.delivery_time": (0, 150e-6),
     "serving.reduce_latency": (2e-6, 25e-6),
     "serving.cache_efficiency": (0.4, MOST_SUSTAINED),
+    "serving.block_efficiency": (0.4, 1),
     "serving.expert_efficiency": (0.3, 1),
     "serving.expert_diversity": (0.2, 1),
     "serving.burst_tokens": (0, 30_000),
@@ -134,7 +136,7 @@ def _assumptions(figures: Sequence[Figure], cluster: Cluster | None, software: S
     if not all(figure.run.precision for figure in figures):
         yield "A run that gives no `precision` is taken to be in BF16."
     if not all(figure.run.cache_precision for figure in figures):
-        yield "A run that gives no `cache_precision` is taken to have an FP8 KV cache with FP8 weights, else 16 bits."
+        yield "A run that gives no `cache_precision` is taken to have the KV cache that a `serve` question would."
     if not cluster:
         yield ASSUMED
         if any(figure.run.device.upper() == "A100" for figure in figures):

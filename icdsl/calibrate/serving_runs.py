@@ -35,7 +35,6 @@ TOKEN, RATE, UNLOADED, LOADED = "Time per token", "Throughput", "First token, un
 #: What each figure weighs in a fit. Throughput mostly repeats the time per token, and a wait under load is erratic.
 WEIGHTS = {TOKEN: 1.0, RATE: 0.3, UNLOADED: 0.7, LOADED: 0.15}
 #: By the weights' precision, that of a KV cache which is not given. With any other it is BF16.
-_USUAL_CACHE = {"fp16": "fp16", "fp8": "fp8"}
 _ELSEWHERE = "name the folder of the configs with `--configs`"
 
 
@@ -71,7 +70,7 @@ def _open_loops(service: Service, sweep: ConcurrencySweep) -> Load:
     replica = Replica(replace(service, software=steady), sweep.layout, sweep.links)
     load = replica.load([min(run.concurrency, replica.max_requests) for run in sweep.runs])
     rates, burstiness, is_median = np.array([run.open_loop for run in sweep.runs]).T
-    prefill = replica.unloaded_first_token_time - service.engine.request_overhead
+    prefill = replica.unloaded_first_token_time - service.receiving_time
     busy = np.minimum(rates * prefill, MOST_LOAD)
     queued = np.where(is_median * (busy < 0.5), 0, busy * prefill / (2 * burstiness * (1 - busy)))
     return replace(load, first_token_time=load.first_token_time + queued)
@@ -123,14 +122,14 @@ def figures_of(
             on, layout = cluster or dgx_cluster(run), Layout(run.tensor, run.pipeline, run.expert, run.data)
             block = _model(run, declared or {})
             model, weights = read(block), served(block, run.precision or None)
-            usual = weights.stored.cache_precision if weights.precision in WIDTHS else None
+            usual = weights.usual_cache_precision if weights.precision in WIDTHS else "bf16"
             given = {
                 "model": model,
                 "checkpoint": weights.checkpoint,
                 "device": _device(run, on),
                 "software": software or engine_of(run),
                 "precision": weights.precision,
-                "cache_precision": run.cache_precision or usual or _USUAL_CACHE.get(weights.precision, "bf16"),
+                "cache_precision": run.cache_precision or usual,
                 "prompt": run.prompt,
                 "output": run.output,
                 "cached": run.prefix,

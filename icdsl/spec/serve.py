@@ -134,8 +134,8 @@ class Serve(Question):
         'Of the weights; by default as the checkpoint stores them, or else "bf16".', choices=PRECISIONS
     )
     cache_precision: str | None = setting(
-        'Of the KV cache; by default as the checkpoint says, or that of the weights, or "bf16" beside integer or '
-        "4-bit ones.",
+        'Of the KV cache; by default as the checkpoint says, or that of the weights; "bf16" beside integer ones, and '
+        '"fp8" beside "fp4" with no checkpoint.',
         choices=PRECISIONS,
     )
     software: Software | None = setting("The engine; by default `std.vllm`.")

@@ -57,10 +57,12 @@ class Serving(Block):
     batch_tokens: int = setting(
         "The most tokens of prompts in one step. A longer prompt runs in chunks.", default=8192, maximum=2**20
     )
+    mixes_prefill: bool = setting("Whether requests go on decoding in a step that has a prompt.", default=True)
     memory_share: float = _share("Part of a device's memory for weights, workspace and cache.", 0.9)
     step_overhead: float = _time("Fixed time of each step.")
     token_overhead: float = _time("Time that sampling each token adds to its step.")
     request_overhead: float = _time("Time to receive a request and begin its reply.")
+    tokenize_time: float = _time("What each token of its prompt adds to that.")
     launch_time: float = _time("The host's time to launch each kernel of a step with a prompt, beside the device.")
     delivery_time: float = _time("The host's time to send each token to its user, beside the device.")
     reduce_latency: float | None = setting(
@@ -69,6 +71,7 @@ class Serving(Block):
     cache_efficiency: float | None = setting(
         "Share of `memory_bandwidth` at which it reads the cache; by default that for weights.", SHARE, maximum=1
     )
+    block_efficiency: float = _share("On a device with FP4: the rate of FP8 with block scales over plain FP8.", 1.0)
     expert_efficiency: float = _share("The rate of experts' grouped GEMMs over that of a dense one.", 1.0)
     expert_diversity: float = _share("Part of a batch's tokens that choose experts independently of the others.", 1.0)
     expert_imbalance: float = _share("With no `loads`, what doubling `expert` adds to a device's peak of prompts.", 0)

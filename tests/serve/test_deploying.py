@@ -45,7 +45,7 @@ def edited(answer, **changes):
 @pytest.fixture
 def run(tmp_path):
     """The arguments of each program that a script starts."""
-    for program in ("vllm", "vllm-router", "python3", "trtllm-serve", "mpirun"):
+    for program in ("vllm", "vllm-router", "python3", "trtllm-serve", "mpirun", "haproxy"):
         (tmp_path / program).write_text(STAND_IN)
         (tmp_path / program).chmod(0o755)
 
@@ -171,7 +171,8 @@ def test_pods_join_their_leader_and_the_router_reaches_each(run):
         setting = {"LWS_LEADER_ADDRESS": "lead", "LWS_WORKER_INDEX": "1", "POD_IP": "pod"}
         (first,), (last,) = (run(pod["spec"]["containers"][0]["command"][2], **setting) for pod in (leader, worker))
         role = "prefill" if "producer" in first[-1] else "decode"
-        addresses[f"http://{name}-0.{name}:{first[first.index('--port') + 1]}"] = role
+        port = first[first.index("--port") + 1]
+        addresses |= {f"http://{name}-{index}.{name}:{port}": role for index in range(each["spec"]["replicas"])}
         assert worker["spec"]["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": "8"}
         if role == "decode":
             assert has(last, "--headless", "--nnodes 2 --node-rank 1 --master-addr lead") and group["size"] == 2
@@ -206,3 +207,39 @@ def test_like_replicas_are_one_workload_and_an_odd_name_is_refused():
 def test_the_formats_that_fit_are_the_engines(engine):
     assert {to for to in exports.FORMATS if exports.fits(plan(engine), to)} == {engine, "dynamo", "kubernetes"}
     assert exports.offered(plan(engine), "kubernetes") == (engine != "trtllm")
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "trtllm"])
+@pytest.mark.parametrize("apart", ["false", "true"])
+def test_replicas_that_differ_stand_behind_a_balancer_with_weights(run, engine, apart):
+    answer = plan(engine, pinned(concurrency=512, replicas=2 + (apart == "true"), apart=apart))
+    replicas = [dict(each) for each in answer.plan["replicas"]]
+    if apart == "true":
+        for replica, role in zip(replicas, ("prefill", "decode", "decode"), strict=True):
+            replica.update(role=role, load=None, concurrency=512)
+    replicas[-1]["concurrency"] = 128
+    groups = [each | {"concurrency": held} for each in answer.details["groups"] for held in (512, 128)]
+    uneven = replace(edited(answer, replicas=replicas, router={"weighted": True}), details={"groups": groups})
+    started = run(icdsl.export(uneven, engine), "gpu1")
+    (balancer,), port = [each for each in started if "listen replicas" in each], 30000 if engine == "sglang" else 8000
+    assert [each.split()[-2] for each in balancer if each.startswith("server")] == ["256", "64"]
+    inner = f"127.0.0.1:{port - 1}"
+    assert (f"bind {inner}" if apart == "true" else f"bind :{port}") in balancer
+    assert sum(inner in " ".join(each) for each in started) == 2 * (apart == "true")
+
+    (front,) = items(uneven, "kubernetes", "Deployment")
+    containers = front["spec"]["template"]["spec"]["containers"]
+    assert [each["name"] for each in containers] == ["balancer", "router"][: 1 + (apart == "true")]
+    services = [each["metadata"]["name"] for each in items(uneven, "kubernetes", "Service")][:-1]
+    assert len(services) == 2 and all(f" {each}:{port + 1} " in containers[0]["command"][-1] for each in services)
+    said = {to: {each.code for each in exports.advice(uneven, to)} for to in ("kubernetes", "dynamo")}
+    assert said["dynamo"] - said["kubernetes"] == {"uneven-replicas"}
+
+
+def test_like_nodes_share_a_workload_and_dynamo_takes_no_more_than_its_schema_allows():
+    cluster = 'nodes n { type = std.dgx_h200, names = "gpu[1-50]" }'
+    (graph,) = items(plan("vllm", pinned(tensor=8, replicas=30), cluster), "dynamo", "DynamoGraphDeployment")
+    _, workers = graph["spec"]["components"]
+    assert workers["replicas"] == 30 and json.dumps(workers["podTemplate"]["spec"]["affinity"]).count('"gpu') == 30
+    with pytest.raises(icdsl.SpecError, match="needs 26 components"):
+        icdsl.export(plan("vllm", pinned(tensor=8, pipeline=2, replicas=25), cluster), "dynamo")

@@ -106,7 +106,7 @@ def test_a_plan_that_the_network_makes_late_is_slowed_down():
 
 
 def test_a_tight_limit_keeps_a_plan_under_one_leaf():
-    body = "disaggregate = true, require a: first_token_time <= 0.5 s"
+    body = "disaggregate = true, require a: first_token_time <= 0.56 s"
     answer = ask(body, boxes(8, 25, spine(4)), lengths="prompt = 8192, output = 50")
     assert answer.verified and answer.metrics["devices"] <= 4
 

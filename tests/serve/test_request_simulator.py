@@ -42,6 +42,28 @@ def test_a_prompt_is_prefilled_in_chunks_beside_the_decodes():
     assert served.request_time.tolist() == pytest.approx([9.5, 6])
 
 
+def test_a_prompt_that_has_steps_of_its_own_holds_the_decodes_up():
+    replica = server(1, prefill=0.1, batch_tokens=10, mixes_prefill=False)
+    served = simulate(traffic([0, 2.5], [10, 25], [6, 1]), [replica], GRID)
+    # The first has two tokens at 3, none more until the second's chunks end at 8.5, and then needs four.
+    assert served.first_token_time.tolist() == pytest.approx([2, 6])
+    assert served.request_time.tolist() == pytest.approx([12.5, 6])
+
+
+def test_tokenizing_delays_a_request_by_its_own_length():
+    served = simulate(traffic([0, 0], [10, 30]), [server(1)], GRID, tokenize_time=0.1)
+    assert served.first_token_time.tolist() == pytest.approx([2, 4])
+
+
+@pytest.mark.parametrize(("late", "chosen"), [(False, [0, 1, 0, 1]), (True, [0, 1, 1, 1])])
+def test_a_router_that_counts_late_sends_a_burst_to_one_replica(late, chosen):
+    """The first request still decodes when the three others come at once."""
+    fleet = [server(1, role="prefill")] * 2 + [server(1, role="decode")] * 2
+    served = simulate(traffic([0, 5, 5, 5], 1, 20), fleet, GRID, Routing(counts_late=late))
+    assert served.first_server.tolist() == chosen
+    assert np.bincount(served.last_server[1:], minlength=4)[3] == (3 if late else 2)
+
+
 def test_a_busy_host_takes_a_request_in_late():
     served = simulate(traffic([0, 2.5], 1, [9, 1]), [server(1, lag_steps=2)], GRID)
     assert served.first_token_time.tolist() == [1, 3.5]

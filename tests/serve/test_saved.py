@@ -147,4 +147,5 @@ def test_a_stored_answer_on_two_types_of_device_gets_its_backend_from_verify():
 def test_a_stored_plan_for_a_rate_keeps_its_router():
     answer = icdsl.verify(icdsl.load(STORED / "traffic.icn"), STORED / "traffic.json").answers["chat"]
     stored = json.loads((STORED / "traffic.json").read_text())["answers"]["chat"]["plan"]
-    assert answer.verified and answer.plan["router"] == stored["router"] and stored["replicas"][0]["draft_tokens"] == 1
+    assert answer.verified and stored["replicas"][0]["draft_tokens"] == 1
+    assert answer.plan["router"] == stored["router"] | {"weighted": False}

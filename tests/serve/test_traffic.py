@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -36,16 +37,15 @@ def traced(tmp_path):
     return f'trace = "{(tmp_path / "trace.jsonl").as_posix()}"'
 
 
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
 @pytest.mark.parametrize(("split", "clients"), [({}, 1), ({}, 48), ({"tensor": 2}, 16), ({"pipeline": 2}, 16)])
-def test_the_simulator_agrees_with_the_closed_loop_model(split, clients):
-    problem = problem_of(icdsl.loads(text(pinned(**split))).questions["q"])
+def test_the_simulator_agrees_with_the_closed_loop_model(split, clients, engine):
+    problem = problem_of(icdsl.loads(text(f"{pinned(**split)}software = std.{engine}")).questions["q"])
     tables, grid = PriceTables(problem, Budget()), grid_of(problem.demand)
     replica, count = tables.replica("both", tables.both.kinds[0]), 60 * clients
     outputs = np.random.default_rng(0).integers(160, 241, count)
     traffic = Traffic(np.zeros(count), np.full(count, 2000), outputs, clients=clients)
-    served = simulate(
-        traffic, [server_of(replica, clients, grid)], grid, overhead=problem.service.engine.request_overhead
-    )
+    served = simulate(traffic, [server_of(replica, clients, grid)], grid, overhead=problem.service.receiving_time)
     rate = outputs.sum() / (served.arrivals + served.request_time).max()
     assert rate == pytest.approx(replica.load(clients).tokens_per_second[0], rel=0.08)
 
@@ -159,8 +159,32 @@ def test_fields_that_do_not_go_together(body, lengths, said):
         icdsl.loads(text(body, lengths=lengths))
 
 
-def test_a_full_load_on_unlike_replicas_says_what_the_router_makes_of_it():
-    cluster = "nodes new { type = std.dgx_h100, count = 1 }, nodes old { type = std.dgx_a100, count = 1 }"
+MIXED = "nodes new { type = std.dgx_h100, count = 1 }, nodes old { type = std.dgx_a100, count = 1 }"
+
+
+def verified_with(answer, spec, **router):
+    edited = replace(answer, plan=answer.plan | {"router": router}, digest=None)
+    return icdsl.verify(icdsl.loads(spec), icdsl.Result({"q": edited})).answers["q"]
+
+
+def test_a_full_load_on_unlike_replicas_needs_a_weighted_router():
     body = f"{TOGETHER}require a: token_time <= 20 ms, "
-    assert "evens those out" in message(ask(body, cluster), "uneven-replicas")
-    assert "uneven-replicas" not in codes(ask(body + "concurrency = 8", cluster))
+    answer = ask(body, MIXED)
+    assert answer.plan["router"]["weighted"] and "uneven-replicas" not in codes(answer)
+    assert "evens those out" in message(verified_with(answer, text(body, MIXED)), "uneven-replicas")
+    assert "bad-router" in codes(verified_with(answer, text(body + at(1), MIXED), weighted=True), "error")
+    assert not ask(body + "concurrency = 8", MIXED).plan["router"]["weighted"]
+
+
+def test_sglangs_router_goes_round_prefill_replicas_that_are_alike():
+    body = f"{ONE}disaggregate = true, software = std.{{}}"
+    ours, theirs = (
+        ask(body.replace("{}", each), MIXED, lengths="prompt = 8000, output = 20") for each in ("sglang", "vllm")
+    )
+    kinds = [[each["role"] for each in answer.details["groups"]].count("prefill") for answer in (ours, theirs)]
+    assert kinds == [1, 2] and "prefill replicas that are alike" in ours.objective.scope
+    assert [each.plan["router"]["policy"] for each in (ours, theirs)] == ["round_robin", "cache_aware"]
+    assert "equal shares" in message(
+        verified_with(theirs, text(body.replace("{}", "sglang"), MIXED, lengths="prompt = 8000, output = 20")),
+        "uneven-replicas",
+    )

@@ -6,7 +6,7 @@ from serve.cases import ask, message, pinned
 import icdsl
 
 NODES = 'nodes n { type = std.dgx_h200, count = 3 }, fabric { shape = "rail_optimized" }'
-MOE = """{ layers = 4, hidden = 4096, ffn = 2048, heads = 32, vocab = 8192
+MOE = """{ layers = 4, hidden = 4096, ffn = 2048, heads = 32, vocab = 8192, qk_norm = true
 experts = 32, top_k = 4, prediction_layers = 1 }"""
 
 
@@ -22,12 +22,13 @@ def wide(data, more="concurrency = 96"):
 
 
 def test_spare_slots_fill_the_devices_and_dispatch_crosses_the_fabric():
-    answer = moe(wide(24))
+    answer = moe(wide(24, "concurrency = 96, software = std.sglang"))
     (replica,), (group,) = answer.plan["replicas"], answer.details["groups"]
     assert answer.verified and (replica["spare_experts"], len(replica["devices"])) == (16, 24)
     assert group["time"]["dispatch"] > 0 and group["overlaps_batches"] and answer.metrics["max_queue"] >= 0
     assert "two overlapped batches" in message(answer, "unmeasured")
-    assert not moe(wide(8)).details["groups"][0]["overlaps_batches"]
+    for body in (wide(8, "concurrency = 96, software = std.sglang"), wide(24)):
+        assert not moe(body).details["groups"][0]["overlaps_batches"]
 
 
 def test_each_rank_holds_requests_of_its_own():

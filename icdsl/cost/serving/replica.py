@@ -1,10 +1,11 @@
 """A replica under a closed loop of requests: as one ends, another arrives.
 
 While a request lives, every other running request has its prompt prefilled once. Requests arrive in bursts, so some
-of those prompts are ahead of its own and delay its first token. The rest ride in the steps that decode it.
+of those prompts are ahead of its own and delay its first token. The rest lengthen the steps that decode it, or come
+between them.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
@@ -39,6 +40,9 @@ class Load:
 
 class Replica:
     def __init__(self, service: Service, layout: Layout, links: "Links", role: Role = "both") -> None:
+        # To overlap batches, vLLM takes one kind of DeepEP's kernels, and neither suits both prompts and decodes.
+        if role == "both" and service.engine.engine == "vllm":
+            links = replace(links, overlaps=False)
         self.service, self.layout, self.links, self.role = service, layout, links, role
         self.memory = memory_of(service, layout, service.prompt + (role != "prefill") * service.output)
         own = service.engine.batch_tokens
@@ -50,6 +54,11 @@ class Replica:
         #: The requests that can run at once; none if the weights leave no memory for one KV cache.
         verified = max(1, batch // (1 + layout.draft_tokens))
         self.max_requests = min(self.memory.max_requests, verified, supplied if role == "both" else verified)
+
+    @property
+    def mixes_prefill(self) -> bool:
+        """Whether requests decode in a step that has a prompt. Those of other ranks and other batches always do."""
+        return self.service.engine.mixes_prefill or self.layout.data * self.layout.pipeline > 1
 
     @property
     def unloaded_first_token_time(self) -> float:
@@ -74,18 +83,22 @@ class Replica:
             times = {cause: float(self._latency(each)[0]) for cause, each in causes.items()}
             shrink = self._alone / sum(times.values())
             times = {cause: seconds * shrink for cause, seconds in times.items()}
-            times["host"] += self.service.engine.request_overhead
+            times["host"] += self.service.receiving_time
             return times | {"waiting": max(0.0, float(load.first_token_time[0]) - sum(times.values()))}
         causes = self._causes(load.running / self._in_flight(load.running), np.zeros(1))
         times = {cause: float(each.sum()) / self._gain for cause, each in causes.items()}
         return times | {"waiting": max(0.0, float(load.token_time[0]) - sum(times.values()))}
+
+    def burst_time(self, running: Floats) -> Floats:
+        """The part of the mean TTFT that goes to the prompts ahead of a request's own."""
+        return self._ahead(running) * self._batched
 
     def _prefilling(self, running: Floats) -> tuple[Floats, Floats]:
         """Each stage works on an equal part of the requests, and one more part is on its way in."""
         together = np.clip(running / (self.layout.pipeline + 1), 1, self._full)
         times = self._stage_times(0 * running, together * self.service.prefilled / self._chunks)
         busy = running / together * self._chunks * times.max(0)
-        return np.maximum(self.service.engine.request_overhead + self._latency(times), busy), 0 * running
+        return np.maximum(self.service.receiving_time + self._latency(times), busy), 0 * running
 
     def _decoding(self, running: Floats) -> tuple[Floats, Floats]:
         service, in_flight = self.service, self._in_flight(running)
@@ -97,8 +110,8 @@ class Replica:
         stall = self._stall(running, (running - 1 - ahead) / service.output * self._gain, times)
         # The others keep the device busy, so a new prompt waits out some of their steps.
         steps = min(service.engine.waiting_steps, service.output)
-        waiting = ahead * self._batched + (1 - 1 / running) * steps * bare + stall
-        return service.engine.request_overhead + self._alone + waiting, (bare + stall) / self._gain
+        waiting = self.burst_time(running) + (1 - 1 / running) * steps * bare + stall
+        return service.receiving_time + self._alone + waiting, (bare + stall) / self._gain
 
     def _ahead(self, running: Floats) -> Floats:
         """The prompts that a new request finds before its own: those of its burst, and never half of all."""
@@ -109,8 +122,11 @@ class Replica:
     def _stall(self, running: Floats, prompts: Floats, bare: Floats) -> Floats:
         """What so many `prompts` for each step add to its time. `bare` [stage, batch] is a step with none."""
         in_flight = self._in_flight(running)
-        together = np.clip(prompts / in_flight, 1, self._full)
-        added = self._stage_times(running / in_flight, together * self.service.prefilled / self._chunks) - bare
+        # Requests end independently, so a step that has any prompt has the mean of a zero-truncated Poisson count.
+        mean = np.maximum(prompts / in_flight, np.finfo(float).tiny)
+        together = np.minimum(mean / -np.expm1(-mean), self._full)
+        chunk = together * self.service.prefilled / self._chunks
+        added = self._stage_times(self.mixes_prefill * running / in_flight, chunk) - self.mixes_prefill * bare
         groups = prompts / together
         # Batches keep their order round a pipeline, so all are held up if any one has a prompt.
         held_up = 1 - (1 - np.minimum(groups / in_flight, 1)) ** in_flight

@@ -21,7 +21,7 @@ from icdsl.spec.software import Serving
 
 #: The chance that a token from a model's own multi-token prediction layer is kept, if those before it were. It is
 #: fitted to DeepSeek-R1's published runs, whose prompts are random tokens.
-OWN_ACCEPTANCE = 0.68
+OWN_ACCEPTANCE = 0.69
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,11 @@ class Service:
         """The tokens of a prompt that are not cached. Its last is always computed."""
         return max(1, self.prompt * (1 - self.cached))
 
+    @property
+    def receiving_time(self) -> float:
+        """What the host does for a request before its prefill can begin."""
+        return self.engine.request_overhead + self.engine.tokenize_time * self.prompt
+
     def tokens_per_step(self, layout: Layout) -> float:
         """What a request gains in a step, on average: the drafts up to the first that is refused, and one more."""
         return sum(self.acceptance**kept for kept in range(layout.draft_tokens + 1))
@@ -124,7 +129,14 @@ class Service:
             return None
         if scaling and scaling not in self.device.block_formats:
             return None
-        return sustained(self._measured, self.software, format.activations)
+        rate = sustained(self._measured, self.software, format.activations)
+        return rate and rate * (self.engine.block_efficiency if self.converts_scales(format) else 1)
+
+    def converts_scales(self, format: Format) -> bool:
+        """Matrix units that have FP4 are built for scales that are powers of two. FP8 with a 32-bit scale for each
+        square block, as DeepSeek's, then takes one more kernel, and is multiplied more slowly."""
+        assert self.device.peak
+        return bool(self.device.peak.fp4) and format.activations == "fp8" and min(format.block) > 1
 
     @cached_property
     def _measured(self) -> Device:

@@ -171,7 +171,8 @@ class _DeviceWork:
         """A matrix multiplication in a narrow precision comes with a kernel that scales its inputs."""
         experts, mixer = stored.operator.experts, stored.operator.mixer
         others = ELEMENTWISE_KERNELS + ROUTING_KERNELS * bool(experts) + (mixer.extra_kernels if mixer else 0)
-        return sum(1 + self._casts(format) for format in stored.own + stored.routed) + others
+        formats = stored.own + stored.routed
+        return sum(1 + self._casts(each) + self.service.converts_scales(each) for each in formats) + others
 
     def _experts(self, experts: Experts, stored: Stored) -> Terms:
         service, groups, engine = self.service, self.layout.expert, self.service.engine

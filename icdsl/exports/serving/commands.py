@@ -23,13 +23,14 @@ OPTIONS = variable("options")
 class Command:
     words: Sequence[object]
     environment: Mapping[str, object] = field(default_factory=dict)
-    #: Written as JSON, which is YAML too.
-    options: Mapping[str, object] | None = None
+    #: The lines of a file. A mapping is written as JSON, which is YAML too.
+    options: Mapping[str, object] | Sequence[str] = ()
 
     def lines(self, before: str = "") -> Iterator[str]:
         """The last of them starts it. `before` stands before the program, such as `exec`."""
         if self.options:
-            yield f"options=$(mktemp) && printf '%s\\n' {_quoted(compact(self.options))} > {_quoted(OPTIONS)}"
+            text = [compact(self.options)] if isinstance(self.options, Mapping) else self.options
+            yield f"options=$(mktemp) && printf '%s\\n' {' '.join(map(_quoted, text))} > {_quoted(OPTIONS)}"
         setting = (f"{name}={_quoted(value)}" for name, value in self.environment.items())
         yield " ".join((*setting, *filter(None, [before]), *map(_quoted, self.words)))
 

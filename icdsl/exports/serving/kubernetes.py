@@ -8,7 +8,7 @@ from icdsl.answer import Answer
 from icdsl.base.diagnostics import Diagnostic
 from icdsl.exports import manifests
 from icdsl.exports.manifests import BLANK, manifest
-from icdsl.exports.serving import trtllm
+from icdsl.exports.serving import routers, trtllm
 from icdsl.exports.serving.commands import Command, variable
 from icdsl.exports.serving.pods import LABEL, NAME, Pods, Workload, pods_of
 from icdsl.exports.serving.servers import Deployment, Server
@@ -17,6 +17,7 @@ from icdsl.exports.training.launch import refuse
 _ROUTER = "router"
 #: LeaderWorkerSet gives each Pod these.
 _LEADER, _RANK, _RANK_LABEL = "LWS_LEADER_ADDRESS", "LWS_WORKER_INDEX", "leaderworkerset.sigs.k8s.io/worker-index"
+_GROUP_LABEL = "leaderworkerset.sigs.k8s.io/group-index"
 
 
 def write(answer: Answer) -> str:
@@ -28,19 +29,23 @@ def write(answer: Answer) -> str:
     items = [*pods.preamble(), *(_replicas(pods, each) for each in pods.workloads)]
     entry = {LABEL: _ROUTER} if deployment.routed else {LABEL: pods.workloads[0].name, _RANK_LABEL: "0"}
     if deployment.routed:
-        leaders = (
-            _at(server, f"{NAME}-{each.name}-{index}.{NAME}-{each.name}")
-            for each in pods.workloads
-            for index, server in enumerate(each.servers)
-        )
+        leaders = []
+        for workload in pods.workloads:
+            for index, server in enumerate(workload.servers):
+                host = f"{NAME}-{workload.name}-{index}.{NAME}-{workload.name}"
+                if deployment.weighted and server.replica.role != "prefill":
+                    # HAProxy looks a name up once, and a Service's address outlasts its Pod.
+                    host = f"{NAME}-{workload.name}-replica{index}"
+                    selector = {LABEL: workload.name, _GROUP_LABEL: str(index), _RANK_LABEL: "0"}
+                    items.append(_service(host, selector, deployment.port_of(_at(server, host).head)))
+                leaders.append(_at(server, host))
         items.append(_router(replace(deployment, servers=tuple(leaders))))
-    items.append(manifest("v1", "Service", NAME, spec={"selector": entry, "ports": [{"port": deployment.port}]}))
-    return manifests.listing(items)
+    return manifests.listing([*items, _service(NAME, entry, deployment.port)])
 
 
 def advice(answer: Answer) -> Iterator[Diagnostic]:
     pods = pods_of(answer, "Kubernetes")
-    router = f" (for `{_ROUTER}`, with its command)" * pods.deployment.routed
+    router = f" (in `{NAME}-{_ROUTER}`, with each container's command)" * pods.deployment.routed
     return pods.advice(f"an image with {pods.deployment.engine.title}{router}")
 
 
@@ -71,11 +76,16 @@ def _replicas(pods: Pods, workload: Workload) -> dict[str, Any]:
 
 def _router(deployment: Deployment) -> dict[str, Any]:
     """There is one, since it counts the requests in flight itself."""
-    container = _container(_ROUTER, deployment.engine.router(deployment)) | {"image": BLANK} | _ready(deployment.port)
+    containers = [_container(*each) | {"image": BLANK} for each in routers.commands(deployment).items()]
+    containers[-1] |= _ready(deployment.port)
     labels = {LABEL: _ROUTER}
-    template = {"metadata": {"labels": labels}, "spec": {"containers": [container]}}
+    template = {"metadata": {"labels": labels}, "spec": {"containers": containers}}
     spec = {"replicas": 1, "selector": {"matchLabels": labels}, "template": template}
     return manifest("apps/v1", "Deployment", f"{NAME}-{_ROUTER}", spec=spec)
+
+
+def _service(name: str, selector: dict[str, str], port: int) -> dict[str, Any]:
+    return manifest("v1", "Service", name, spec={"selector": selector, "ports": [{"port": port}]})
 
 
 def _container(name: str, command: Command) -> dict[str, Any]:

@@ -5,7 +5,7 @@ rank order. In an NVL72 it keeps to one rack, and a Pod that has its node to its
 ComputeDomain.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -59,14 +59,23 @@ class Pods:
 
     @cached_property
     def workloads(self) -> list[Workload]:
-        alike = defaultdict[object, list[Server]](list)
+        """Nodes that each hold as many like replicas, and nothing else, can stand for one another."""
+        alike, held = defaultdict[object, list[Server]](list), defaultdict[str, Counter[object]](Counter)
         for server in self.deployment.servers:
-            replica, held = server.replica, self.named or server.racked
-            nodes = _nodes(server) if held else ()
-            kind = replica.role, server.layout, replica.concurrency, len(server.processes), self.claims(server)
-            alike[kind, nodes].append(server)
+            for node in _nodes(server):
+                held[node][self._kind(server)] += 1
+        for server in self.deployment.servers:
+            nodes, kind = _nodes(server), self._kind(server)
+            where: object = nodes if self.named or server.racked else ()
+            if self.named and len(nodes) == len(held[nodes[0]]) == 1:
+                where = id(self.groups[nodes[0]]), held[nodes[0]][kind]
+            alike[kind, where].append(server)
         roles = {"both": "worker", "prefill": "prefill", "decode": "decode"}
         return [Workload(f"{roles[each[0].replica.role]}{index}", each) for index, each in enumerate(alike.values())]
+
+    def _kind(self, server: Server) -> object:
+        replica = server.replica
+        return replica.role, server.layout, replica.concurrency, len(server.processes), self.claims(server)
 
     def claims(self, server: Server) -> bool:
         """Whether its Pods claim NVLink to other nodes, which only one Pod of a node can."""
@@ -79,7 +88,7 @@ class Pods:
         server, labels = workload.first, {LABEL: workload.name}
         affinity: dict[str, Any] = {}
         if self.named:
-            affinity = manifests.on_nodes(_nodes(server))
+            affinity = manifests.on_nodes(_nodes(*workload.servers))
         elif server.racked:
             affinity = {"podAffinity": {REQUIRED: [{"labelSelector": {"matchLabels": labels}, "topologyKey": RACK}]}}
         groups, devices = [self.groups[node] for node in _nodes(server)], len(server.head.devices)
@@ -115,8 +124,8 @@ def pods_of(answer: Answer, target: str) -> Pods:
     return pods
 
 
-def _nodes(server: Server) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(each.host for each in server.processes))
+def _nodes(*servers: Server) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(each.host for server in servers for each in server.processes))
 
 
 def _unsupported(pods: Pods) -> Iterator[Refusal]:

@@ -9,6 +9,7 @@ from icdsl.base.diagnostics import Diagnostic
 from icdsl.exports.directives import HOST
 from icdsl.exports.experts.placement import warning
 from icdsl.exports.manifests import GIVE_NAMES
+from icdsl.exports.serving import routers
 from icdsl.exports.serving.servers import Deployment
 
 _HEAD = """\
@@ -42,9 +43,9 @@ def write(deployment: Deployment) -> str:
                 lines[process.host][-1] += " &"
             else:
                 lines[process.host][-1] += ", which its first node starts"
-    if deployment.routed:
-        *setup, start = engine.router(deployment).lines()
-        lines[deployment.servers[0].head.host] += ["# the router", *setup, f"{start} &"]
+    for name, command in routers.commands(deployment).items() if deployment.routed else ():
+        *setup, start = command.lines()
+        lines[deployment.servers[0].head.host] += [f"# the {name}", *setup, f"{start} &"]
     cases = (
         f"({shlex.quote(host)})\n" + "".join(f"  {line}\n" for line in (*own, ";;")) for host, own in lines.items()
     )

@@ -131,6 +131,14 @@ class Deployment:
         return len(self.servers) > 1
 
     @property
+    def decoding(self) -> list[Server]:
+        return self.of("both") or self.of("decode")
+
+    @property
+    def weighted(self) -> bool:
+        return bool(self.router and self.router.weighted) and len(self.decoding) > 1
+
+    @property
     def dtype(self) -> str:
         """Of the activations, which a 16-bit KV cache shares. Otherwise quantized weights bring their own."""
         return _DTYPES.get(self.facts.precision) or _DTYPES.get(self.facts.cache_precision, "auto")
@@ -154,9 +162,17 @@ class Deployment:
 
     def advice(self) -> Iterator[Diagnostic]:
         if not self.open_loop:
-            held = sum(each.replica.concurrency for each in self.servers)
+            own = [each.replica.concurrency for each in self.decoding]
+            decoding = sum(own) if self.weighted else min(own) * len(own)
+            held = decoding + sum(each.replica.concurrency for each in self.of("prefill"))
             message = f"the plan's latencies hold while at most {held:,} requests are in flight"
             yield Diagnostic("launch-flags", f"{message}: limit your clients to that", severity="note")
+            if decoding < sum(own):
+                message = f"this router has no weights, so only {decoding:,} of the plan's {sum(own):,} requests decode"
+                remedy = "plan again for a rate, or with one `concurrency`"
+                yield warning("uneven-replicas", f"{message} at once, and it gives fewer tokens a second", remedy)
+        if self.weighted:
+            yield Diagnostic("launch-flags", "the replicas differ, so HAProxy balances them by weight", severity="note")
         if not self.facts.engine:
             message = "this answer does not say which engine was priced, and its figures hold for that one alone"
             yield warning("other-engine", message, "extend `std.vllm` or `std.sglang` as `software`, and plan again")

@@ -93,7 +93,7 @@ def _router(deployment: Deployment) -> Command:
     policy = "round_robin" if routers.round_robin(deployment) else "load_balancing"
     own: dict[str, object] = {"hostname": "0.0.0.0", "port": deployment.port}
     for role, key in _SERVERS.items():
-        urls = [deployment.url(each).removeprefix("http://") for each in deployment.of(role)]
+        urls = [each.removeprefix("http://") for each in routers.urls(deployment, role)]
         own[key] = {"num_instances": len(urls), "urls": urls, "router": {"type": policy}}
     patience = ["--server_start_timeout", _PATIENCE, "--request_timeout", _PATIENCE]
     return Command(["trtllm-serve", "disaggregated", "--config", OPTIONS, *patience], options=own)

@@ -15,7 +15,7 @@ from icdsl.cost.serving.memory import memory_of
 from icdsl.cost.serving.service import Layout, cut_blocks, layout_violation
 from icdsl.model.transformer import blocks
 from icdsl.questions.serve.engines import backend_refusals, portable_backend, replica_refusals, transfer_refusals
-from icdsl.questions.serve.plan import PlacedReplica
+from icdsl.questions.serve.plan import PlacedReplica, Plan
 from icdsl.questions.serve.problem import Problem
 from icdsl.questions.serve.space import Pins, choices, layout_of, layouts
 from icdsl.spec.serve import Prefill, Serve
@@ -25,10 +25,10 @@ Violation = tuple[str, str]
 Replicas = Sequence[PlacedReplica]
 
 
-def structural_errors(problem: Problem, plan: Replicas) -> list[Finding]:
+def structural_errors(problem: Problem, plan: Plan) -> list[Finding]:
     """Why the plan could not run at all. If there is nothing, it can be measured."""
-    found = [*_roles(plan), *_devices(problem, plan)]
-    for index, replica in enumerate(plan):
+    found = [*_roles(plan.replicas), *_router(problem, plan), *_devices(problem, plan.replicas)]
+    for index, replica in enumerate(plan.replicas):
         found += [(code, f"replica {index} {why}") for code, why in _replica(problem, replica)]
     return [Finding("error", code, message) for code, message in found]
 
@@ -82,6 +82,11 @@ def _roles(plan: Replicas) -> Iterator[Violation]:
     if roles not in (["both"], ["decode", "prefill"]):
         present = " and ".join(f'"{role}"' for role in roles) or "none"
         yield "bad-roles", f'a plan has replicas for "both", or for "prefill" and for "decode"; this has {present}'
+
+
+def _router(problem: Problem, plan: Plan) -> Iterator[Violation]:
+    if plan.router.weighted and not problem.at_full_load:
+        yield "bad-router", "`router.weighted` is for a full load, and this question has a rate or `clients`"
 
 
 def _devices(problem: Problem, plan: Replicas) -> Iterator[Violation]:

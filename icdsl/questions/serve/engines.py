@@ -79,6 +79,14 @@ def transfer_refusals(engine: str | None, prefill: Layout, decode: Layout) -> It
         yield "decode's `pipeline` must be 1, or that of every prefill replica", "leave `pipeline` open"
 
 
+def counts_late(engine: str | None) -> bool:
+    """SGLang's disaggregated router counts a streamed request only once it is prefilled, and then at both replicas.
+
+    So it cannot see a queue at prefill, and sends each prefill replica as many requests, however fast that is.
+    """
+    return engine == "sglang"
+
+
 def portable_backend(model: Transformer, cache_precision: str) -> str:
     """The best of vLLM's attention backends that runs this model on the most generations of GPU."""
     if model.compressed:

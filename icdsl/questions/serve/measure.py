@@ -162,7 +162,14 @@ class ServingFigures:
         if self.open_loop:
             yield from self.open_loop.findings()
         elif self._loaded:
-            yield from _evened_out([each for each in self.groups if each.role != "prefill"])
+            if not self.plan.router.weighted:
+                yield from _evened_out([each for each in self.groups if each.role != "prefill"])
+            if (
+                self.problem.needs_like_prefill
+                and len({(e.pool, e.replica.layout) for e in self.groups if e.queue}) > 1
+            ):
+                message = "the figures are of prefill replicas that differ, to which SGLang's router sends equal shares"
+                yield Finding("warning", "uneven-replicas", message)
             unloaded = max(each.unloaded_first_token_time for each in replicas if each.role != "decode")
             message = (
                 f"time to first token (TTFT) under load is the least certain figure, since it depends on bursts of "
@@ -200,9 +207,9 @@ def _evened_out(groups: Sequence[ReplicaGroup]) -> Iterator[Finding]:
     loop = closed_loop(clients, [Replicas(each.replica, len(each.members), each.held) for each in groups])
     later = max(own.first_token_time - each.first_token_time for each, own in zip(groups, loop.replicas, strict=True))
     message = (
-        f"the figures are of replicas that hold {min(held):,} to {max(held):,} requests; the exported router evens "
-        f"those out, which leaves {show(loop.rate / _capacity(groups, 'both', 'decode'), SHARE)} of their rate and "
-        f"delays some first tokens by {show(later, TIME)}; with `requests {{ per_second }}` the plan allows for that"
+        f"the figures are of replicas that hold {min(held):,} to {max(held):,} requests; a router with no weights "
+        f"evens those out, which leaves {show(loop.rate / _capacity(groups, 'both', 'decode'), SHARE)} of their rate "
+        f"and delays some first tokens by {show(later, TIME)}; set `weighted` to true in `plan.router`"
     )
     yield Finding("warning", "uneven-replicas", message)
 

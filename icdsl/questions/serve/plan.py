@@ -36,13 +36,15 @@ class Router(Struct, frozen=True):
     """The flags of vLLM's and SGLang's routers. These defaults send a request where the fewest are in flight.
 
     "cache_aware" sends it where more than `cache_threshold` of its prompt went before, unless the most and the fewest
-    requests in flight differ by more than both `balance` thresholds.
+    requests in flight differ by more than both `balance` thresholds. At full load, a `weighted` balancer keeps the
+    requests in flight on the replicas that decode in proportion to their `concurrency`.
     """
 
     policy: Literal["round_robin", "cache_aware"] = "cache_aware"
     cache_threshold: Annotated[float, Meta(ge=0, le=1)] = 0.3
     balance_abs_threshold: Index = 0
     balance_rel_threshold: Annotated[float, Meta(ge=1, le=1e9)] = 1.0
+    weighted: bool = False
 
 
 class Plan(Struct, frozen=True):

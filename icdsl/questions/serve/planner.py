@@ -110,7 +110,7 @@ class ServePlanner(Planner[Plan]):
         return PlanMilp(written.program, decisions, fixed, read)
 
     def structural_errors(self, plan: Plan) -> Iterable[Finding]:
-        return check.structural_errors(self.problem, plan.replicas)
+        return check.structural_errors(self.problem, plan)
 
     def measure(self, plan: Plan, options: Options, budget: Budget) -> Measurement:
         budget.report("checking the plan")
@@ -158,7 +158,8 @@ class ServePlanner(Planner[Plan]):
 
     def _result(self, plans: Sequence[PlacedMix], bound: float, within: str = "") -> SearchResult[Plan]:
         """`bound` is on the search's minimized value. Of equal plans the first leads, which is not disaggregated."""
-        within = within or scope(self.question, self.problem.model)
+        alike = self.problem.needs_like_prefill and True in modes(self.question)
+        within = within or scope(self.question, self.problem.model) + "; prefill replicas that are alike" * alike
         within += _AT_A_RATE * bool(self.problem.demand.rate)
         return SearchResult(
             Bound(self.problem.goal, bound, within)

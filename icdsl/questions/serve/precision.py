@@ -13,6 +13,9 @@ from icdsl.readers.models.quantization import read_checkpoint
 from icdsl.readers.models.transformer import Transformer
 from icdsl.spec import Model
 
+#: Weights in these precisions do not give theirs to the KV cache.
+_WEIGHTS_ONLY = ("int8", "int4", "fp4")
+
 
 class Weights(NamedTuple):
     precision: str
@@ -24,6 +27,13 @@ class Weights(NamedTuple):
     @property
     def stored(self) -> Checkpoint:
         return as_stored(self.checkpoint, self.precision)
+
+    @property
+    def usual_cache_precision(self) -> str:
+        """NVFP4 checkpoints state an FP8 KV cache, as a rule. Engines keep 16 bits beside other narrow weights."""
+        stored = self.stored
+        narrow = "fp8" if self.precision == "fp4" and not stored.method else "bf16"
+        return stored.cache_precision or (narrow if self.precision in _WEIGHTS_ONLY else self.precision)
 
     def assumptions(self, model: Transformer) -> Iterator[str]:
         if self.replaced:

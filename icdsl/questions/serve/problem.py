@@ -19,6 +19,7 @@ from icdsl.questions.serve.demand import Demand, demand_of
 from icdsl.questions.serve.details import ModelFacts
 from icdsl.questions.serve.engines import (
     COMPRESSED_BACKEND,
+    counts_late,
     model_facts,
     needs_fp8_device,
     needs_hopper,
@@ -35,8 +36,6 @@ from icdsl.readers.experts.loads import loads_of
 from icdsl.readers.models.transformer import Transformer, read_model
 from icdsl.spec import Requirement, Serve, Software
 
-#: Weights in these precisions do not give theirs to the KV cache.
-_WEIGHTS_ONLY = ("int8", "int4", "fp4")
 #: Past this share of a device's memory an engine may not start: the driver keeps some for itself.
 _SAFE_SHARE = 0.98
 #: A limit that is missed by less than this share is met: prices pass through two units.
@@ -101,9 +100,22 @@ class Problem:
         return layout.devices * (1 if self.goal == "devices" else (pool.device.price or 0) / HOURLY)
 
     @property
-    def router(self) -> Router:
-        """That of the plans which the search finds. TensorRT-LLM's own router has no such thresholds."""
-        return _FOLLOWING if self.demand.shares_blocks and self.service.engine.engine != "trtllm" else Router()
+    def at_full_load(self) -> bool:
+        return not (self.demand.rate or self.question.clients)
+
+    @property
+    def needs_like_prefill(self) -> bool:
+        """Whether prefill replicas get equal shares, with no simulation of requests to show what that does."""
+        return counts_late(self.service.engine.engine) and not self.demand.rate
+
+    def router(self, kinds: Collection[tuple[Role, int]]) -> Router:
+        """For the role and concurrency of each kind of replica. TensorRT-LLM's own router cannot follow prefixes."""
+        engine, roles = self.service.engine.engine, [role for role, _ in kinds]
+        weighted = self.at_full_load and len({held for role, held in kinds if role != "prefill"}) > 1
+        # A router that counts late sends a whole burst to one replica, so like ones do better in turn.
+        if counts_late(engine) and "both" not in roles and (weighted or len(set(roles)) == len(roles)):
+            return Router("round_robin", weighted=weighted)
+        return _FOLLOWING if self.demand.shares_blocks and engine != "trtllm" else Router(weighted=weighted)
 
     @cached_property
     def rules(self) -> str | None:
@@ -252,13 +264,12 @@ def problem_of(question: Serve) -> Problem:
 
 def _usual_cache(model: Transformer, weights: Weights, pools: Iterable[NodePool], vllm: bool) -> tuple[str, str]:
     """The KV cache's precision and, unless it is that of the weights, why."""
-    precision, why = weights.precision, ""
-    if stated := weights.stored.cache_precision:
-        precision, why = stated, ", and the checkpoint states one"
-    elif portable_backend(model, precision) == COMPRESSED_BACKEND:
+    precision = weights.usual_cache_precision
+    why = f" beside {weights.precision} weights" * (precision != weights.precision)
+    if weights.stored.cache_precision:
+        why = ", and the checkpoint states one"
+    elif portable_backend(model, weights.precision) == COMPRESSED_BACKEND:
         precision, why = "fp8", ", and the engines keep compressed attention's in 8 bits"
-    elif precision in _WEIGHTS_ONLY:
-        precision, why = "bf16", f" beside {precision} weights"
     older = [pool.device.name for pool in pools if pool.lacks_fp8 and needs_fp8_device(portable_backend(model, "fp8"))]
     if vllm and older and precision == "fp8":
         return "bf16", f", and vLLM has no fp8 one for this model on `{older[0]}`"

@@ -1,8 +1,9 @@
 """A replica's scheduler: continuous batching with chunked prefill, first come first served, as in vLLM.
 
-Every running request decodes in each step, and prompts fill it up to `batch_tokens`. A request is admitted when its
-whole prompt fits the KV cache. When the cache runs out, the newest is preempted, and later prefilled again. Steps that
-only decode are alike until a request ends or arrives, so a run of them is one event.
+Every running request decodes in each step, and prompts fill it up to `batch_tokens`; or, as in SGLang, prompts have
+steps of their own, which go first. A request is admitted when its whole prompt fits the KV cache. When the cache runs
+out, the newest is preempted, and later prefilled again. Steps that only decode are alike until a request ends or
+arrives, so a run of them is one event.
 """
 
 import math
@@ -11,6 +12,7 @@ from typing import Any
 from icdsl.base.arrays import Floats
 from icdsl.base.jit import compiled
 from icdsl.sim.requests import kv_cache
+from icdsl.sim.requests.router import count
 from icdsl.sim.requests.state import DECODE, LEAVES_PREFILL, NONE, PREFILL, REACHES_DECODE, State, schedule
 
 #: The most steps in a run, all of which are priced at the context of its middle.
@@ -45,7 +47,10 @@ def begin_steps(s: State, number: int, now: float) -> None:
         kv_cache.evict(s, rank, replica.capacity)
         if not rank.running:
             continue
-        if replica.capacity - rank.used < steps * decodes * replica.lookahead:
+        rank.paused = prefills > 0 and not replica.mixes_prefill
+        if rank.paused:
+            decodes = 0
+        if decodes and replica.capacity - rank.used < steps * decodes * replica.lookahead:
             steps = max(1.0, (replica.capacity - rank.used) // (decodes * replica.lookahead))
         row, column = _locate(s.decodes, float(decodes)), _locate(s.prefills, prefills)
         middle = context / max(decodes, 1) + (steps - 1) / 2 * replica.gain
@@ -80,7 +85,7 @@ def end_steps(s: State, number: int, now: float) -> None:
                 if not request.todo and not request.made:
                     made, then = 1.0, now + replica.drain
                     request.first = then
-            elif not request.todo:
+            elif not request.todo and not rank.paused:
                 made = replica.steps * request.pace
             request.made += made
             if replica.role != PREFILL:
@@ -120,7 +125,7 @@ def leave(s: State, rank: int, request: Any, now: float) -> None:
     totals = s.totals[0]
     request.finish = now
     s.ranks[rank].load -= 1
-    s.replicas[s.ranks[rank].replica].load -= 1
+    count(s, request, -1)
     if totals.closed and totals.issued < len(s.requests):
         s.requests[totals.issued].arrival = now
         schedule(s, totals.issued, now + totals.overhead)

@@ -5,7 +5,7 @@ import math
 from icdsl.base.jit import compiled, entry_point
 from icdsl.sim.requests import kv_cache
 from icdsl.sim.requests.batching import begin_steps, end_steps, leave, wake
-from icdsl.sim.requests.router import route
+from icdsl.sim.requests.router import count, least_loaded_rank, route
 from icdsl.sim.requests.state import ARRIVES, NONE, PREFILL, REACHES_DECODE, State, next_event, schedule
 
 
@@ -39,15 +39,18 @@ def run(s: State, most_events: int) -> None:
 def _enqueue(s: State, index: int, now: float) -> bool:
     """At the rank that the router picks. False if no KV cache there could hold it, and it is refused."""
     request = s.requests[index]
-    if request.event != ARRIVES:
-        request.handed = now
+    if request.event == ARRIVES:
+        request.rank = least_loaded_rank(s, route(s, 0, request))
+        if s.routers[1].count and request.output > 1:
+            request.target = route(s, 1, request)
+    else:
+        count(s, request, -1)
         s.ranks[request.sender].load -= 1
-        s.replicas[s.ranks[request.sender].replica].load -= 1
-    request.rank = route(s, int(request.event != ARRIVES), request)
+        request.handed, request.rank = now, least_loaded_rank(s, request.target)
+    count(s, request, 1)
     rank = s.ranks[request.rank]
     replica = s.replicas[rank.replica]
     rank.load += 1
-    replica.load += 1
     replica.served += 1
     if replica.steps:
         request.lag += replica.lag_steps * replica.bare

@@ -67,6 +67,8 @@ class Server:
     concurrency: int
     batch_tokens: int
     capacity: float = math.inf
+    #: Whether requests decode in a step that has a prompt. If not, they wait until no prompt does.
+    mixes_prefill: bool = True
     #: What a request holds beside its tokens: recurrent state, and the unused part of its last page.
     state: float = 0
     #: Tokens drafted in each step, and the chance that one is accepted if those before it were.
@@ -91,3 +93,6 @@ class Routing:
     cache_threshold: float = 0.3
     balance_abs_threshold: int = 0
     balance_rel_threshold: float = 1.0
+    #: Disaggregated, a router picks both replicas when a request arrives, and counts it at each until it leaves that
+    #: one. SGLang's counts a streamed request at both, and only from the end of its prefill to its last token.
+    counts_late: bool = False

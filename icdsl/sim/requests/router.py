@@ -3,18 +3,35 @@
 from typing import Any
 
 from icdsl.base.jit import compiled
-from icdsl.sim.requests.state import NONE, State, entry_of
+from icdsl.sim.requests.state import DECODE, NONE, State, entry_of
 
 
 @compiled
 def route(s: State, which: int, request: Any) -> int:
-    """The rank. An engine gives a request to the rank that has the fewest."""
+    """The replica: one that prefills or, if `which` is 1, one that only decodes."""
     router = s.routers[which]
     chosen = router.first + router.turn % router.count
     router.turn += 1
-    if router.cache_aware:
-        chosen = _cache_aware(s, which, request, chosen)
-    replica = s.replicas[chosen]
+    return int(_cache_aware(s, which, request, chosen) if router.cache_aware else chosen)
+
+
+@compiled
+def count(s: State, request: Any, change: int) -> None:
+    """Changes the load of each replica at which the router now counts this request."""
+    own = s.ranks[request.rank].replica
+    if s.replicas[own].role == DECODE:
+        s.replicas[own].load += change
+        s.replicas[s.ranks[request.sender].replica].load += change * s.totals[0].counts_late
+    elif not s.totals[0].counts_late:
+        s.replicas[own].load += change
+        if request.target != NONE:
+            s.replicas[request.target].load += change
+
+
+@compiled
+def least_loaded_rank(s: State, number: int) -> int:
+    """An engine gives a request to the rank that has the fewest."""
+    replica = s.replicas[number]
     rank = replica.first_rank
     for other in range(rank + 1, rank + replica.ranks):
         if s.ranks[other].load < s.ranks[rank].load:

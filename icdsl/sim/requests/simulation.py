@@ -42,10 +42,15 @@ def simulate(
     routing: Routing | None = None,
     *,
     overhead: float = 0,
+    tokenize_time: float = 0,
     checkpoint: Callable[[], None] = lambda: None,
 ) -> Served:
-    """Servers that decode come last. Receiving a request takes `overhead`. `checkpoint` may raise, to stop the run."""
+    """Servers that decode come last. `checkpoint` may raise, to stop the run.
+
+    Receiving a request takes `overhead`, and `tokenize_time` for each token of its prompt, which delays no other.
+    """
     s = _state(traffic, servers, grid, routing or Routing(), overhead)
+    s.requests["lag"] = tokenize_time * traffic.prompts
     compile_aside(events.run, lambda: events.run(s, 0), checkpoint)
     while s.totals["events"][0]:
         checkpoint()
@@ -80,12 +85,13 @@ def _state(traffic: Traffic, servers: Sequence[Server], grid: Grid, routing: Rou
     issued = min(traffic.clients or 1, count)
     heap, places = np.zeros((2, count + len(servers) + 1), np.int64)
     heap[1 : issued + 1], places[:issued] = np.arange(issued), np.arange(issued) + 1
+    late = routing.counts_late and decoders > 0
     return state.State(
         requests,
         ranks,
         replicas,
         routers,
-        np.array([(overhead, traffic.block_tokens, bool(traffic.clients), issued, issued, 0)], state.TOTALS),
+        np.array([(overhead, traffic.block_tokens, late, bool(traffic.clients), issued, issued, 0)], state.TOTALS),
         np.zeros(slots[-1], np.int64),
         np.array(traffic.blocks, np.int64),
         np.zeros(len(traffic.blocks), np.int64),
@@ -103,6 +109,7 @@ def _requests(traffic: Traffic) -> np.ndarray:
     requests = np.zeros(len(traffic.prompts), state.REQUEST)
     requests["arrival"], requests["prompt"], requests["output"] = traffic.arrivals, traffic.prompts, traffic.outputs
     requests["cached"], requests["sender"] = np.rint(traffic.prefix * traffic.prompts), state.NONE
+    requests["target"] = state.NONE
     requests["luck"] = np.random.default_rng(0).standard_normal(len(requests))
     if len(traffic.blocks):
         requests["first_block"], requests["blocks"] = starts(traffic.block_counts)[:-1], traffic.block_counts
@@ -115,6 +122,7 @@ def _replicas(servers: Sequence[Server], tables: list[StepTimes], requests: int)
     for row, server in zip(rows, kinds, strict=True):
         for name in ("capacity", "state", "link_time", "transfer_time", "lag_steps", "ranks", "batch_tokens"):
             row[name] = getattr(server, name)
+        row["mixes_prefill"] = server.mixes_prefill
         # [n]: the chance that a step gives more than n tokens.
         more = server.acceptance ** np.arange(server.drafts + 1)
         row["gain"], row["variance"] = more.sum(), max(0, more @ (2 * np.arange(len(more)) + 1) - more.sum() ** 2)

@@ -20,23 +20,25 @@ def _record(floats: str, integers: str) -> np.dtype[Any]:
 
 
 #: `todo` is what is left to prefill, `made` the output so far and `pace` the tokens that a step adds to it. `held` and
-#: `sent` are its KV cache outside shared blocks, on its rank and on the prefill rank that it has left.
+#: `sent` are its KV cache outside shared blocks, on its rank and on the prefill rank that it has left. `target` is
+#: the replica that will decode it.
 REQUEST = _record(
     "todo chunk made pace held sent arrival first finish handed lag luck hit",
-    "prompt output cached first_block blocks event rank sender next preempted",
+    "prompt output cached first_block blocks event rank sender target next preempted",
 )
 #: `used` is what requests hold, and `idle` the cached blocks that none does, from `oldest` to `newest`. It is
 #: `fetching` so many KV caches, of which the `fetched` wait for the next step. Its queue runs from `head` to `tail`.
-RANK = _record("used idle peak link_free", "replica slots running fetching fetched load head tail oldest newest")
-#: It is running `steps` steps of `seconds` each. Its last step with no prompt took `bare`.
+#: Its decodes are `paused` in a step that is for prompts alone.
+RANK = _record("used idle peak link_free", "replica slots running paused fetching fetched load head tail oldest newest")
+#: It is running `steps` steps of `seconds` each. Its last step with no prompt took `bare`. Its router counts `load`.
 REPLICA = _record(
     "capacity state gain variance link_time transfer_time began seconds drain bare lag_steps",
-    "role table first_rank ranks concurrency batch_tokens lookahead steps load served",
+    "role table first_rank ranks concurrency batch_tokens lookahead mixes_prefill steps load served",
 )
 ROUTER = _record("cache_threshold balance_abs balance_rel", "first count cache_aware turn")
 #: A block in one of its lists. Entry 0 is no entry, so that memory is touched only as it is used.
 ENTRY = np.dtype([(name, "i4") for name in ("owner", "next", "users", "cached", "older", "newer")])
-TOTALS = _record("overhead", "block_tokens closed issued events entries")
+TOTALS = _record("overhead", "block_tokens counts_late closed issued events entries")
 
 
 class State(NamedTuple):

@@ -128,9 +128,10 @@ def _disaggregated(
         for reserve in steps[reached[reached < len(steps)]][::-1]:
             # From the largest reserve down, a set is new only if prefill gains by it.
             if (sends := prefill.best(senders & (headroom >= reserve), outflow)) != last:
-                found = (*(last := sends), *decode.best(own & (delay <= reserve), inflow))
-                carried = tuple(replace(each, rate=each.rate * corrections.carried) for each in found)
-                yield CompatibleReplicas(True, carried, replace(corrections, local=within is not None), count)
+                last, receives = sends, decode.best(own & (delay <= reserve), inflow)
+                for alike in [(each,) for each in sends] if problem.needs_like_prefill else [sends]:
+                    carried = tuple(replace(each, rate=each.rate * corrections.carried) for each in alike + receives)
+                    yield CompatibleReplicas(True, carried, replace(corrections, local=within is not None), count)
 
 
 def _ends(problem: Problem, table: PriceTable, limits: MetricLimits, within: NodePool | None) -> tuple[Floats, Bools]:

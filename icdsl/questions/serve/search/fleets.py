@@ -257,7 +257,8 @@ class FleetSearch:
         elif candidate.role == "decode":
             instant = StepTimes(*(0 * table for table in vars(server.times).values()))
             servers.insert(0, Server(times=instant, role="prefill", concurrency=OPEN_CONCURRENCY, batch_tokens=2**40))
-        found = latencies_of(stretch, servers, self._grid, problem.router, problem.service.engine)
+        router = problem.router([(candidate.role, candidate.concurrency)])
+        found = latencies_of(stretch, servers, self._grid, router, problem.service.engine)
         if candidate.role == "prefill" and count * candidate.layout.devices > candidate.pool.devices_in("domain"):
             # Most KV caches will cross the fabric.
             bandwidth = problem.bandwidth(candidate.pool, candidate.layout) or math.inf

@@ -35,7 +35,7 @@ def _place(problem: Problem, mix: Mix, aligned: bool) -> Plan:
     leaves = problem.leaves if aligned else np.zeros(len(problem.names), np.int64)
     found = sorted((pair for pool in mix.nodes for pair in _in_pool(pool, mix, leaves)), key=lambda pair: pair[1][0])
     replicas = tuple(_placed(each, tuple(map(problem.names.__getitem__, numbers))) for each, numbers in found)
-    return Plan(replicas, problem.router)
+    return Plan(replicas, problem.router([(each.role, each.concurrency) for each in mix.counts]))
 
 
 def _placed(each: PricedReplica, names: tuple[str, ...]) -> PlacedReplica:

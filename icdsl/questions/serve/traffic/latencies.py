@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from msgspec import structs
 
 from icdsl.base.arrays import Floats
+from icdsl.questions.serve.engines import counts_late
 from icdsl.questions.serve.plan import Router
 from icdsl.questions.serve.traffic.arrivals import Stretch
 from icdsl.sim.requests.inputs import Grid, Routing, Server
@@ -75,6 +75,8 @@ def latencies_of(
     engine: Serving,
     checkpoint: Callable[[], None] = lambda: None,
 ) -> Latencies:
-    routing = Routing(**structs.asdict(router))
-    served = simulate(stretch.traffic, servers, grid, routing, overhead=engine.request_overhead, checkpoint=checkpoint)
+    thresholds = router.cache_threshold, router.balance_abs_threshold, router.balance_rel_threshold
+    routing = Routing(router.policy, *thresholds, counts_late=counts_late(engine.engine))
+    host = {"overhead": engine.request_overhead, "tokenize_time": engine.tokenize_time}
+    served = simulate(stretch.traffic, servers, grid, routing, **host, checkpoint=checkpoint)
     return Latencies(stretch, served, engine.handoff_time * (servers[0].role != "both"))

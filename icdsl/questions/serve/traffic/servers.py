@@ -60,6 +60,7 @@ def server_of(replica: Replica, concurrency: int, grid: Grid) -> Server:
         concurrency=math.ceil(concurrency / layout.data),
         batch_tokens=replica.service.engine.batch_tokens * (1 if replica.role == "prefill" else layout.pipeline),
         capacity=(replica.memory.usable - held.fixed) / held.token if replica.max_requests else math.inf,
+        mixes_prefill=replica.mixes_prefill,
         state=held.state / held.token + PAGE / 2,
         drafts=layout.draft_tokens,
         acceptance=replica.service.acceptance,

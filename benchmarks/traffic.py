@@ -13,7 +13,9 @@ import csv
 import json
 import resource
 import time
+import timeit
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -48,18 +50,18 @@ def traced(trace: Path) -> str:
 
 
 def simulator(trace: Path) -> None:
-    """Poisson arrivals with the trace's lengths."""
+    """Poisson arrivals with the trace's lengths. Each time is the least of three."""
     problem = problem_of(spec(traced(trace) + "parallel { tensor = 2, pipeline = 1 }").questions["q"])
     tables, grid, lengths = PriceTables(problem, Budget()), grid_of(problem.demand), problem.demand.trace
     servers = [server_of(tables.replica("both", tables.both.kinds[0]), 1024, grid)] * REPLICAS
-    for hours in (0.001, 1, 10):
+    for hours in (1, 10):
         random, count = np.random.default_rng(0), round(hours * 3600 * RATE)
         own = random.integers(len(lengths.prompts), size=count)
         traffic = Traffic(random.exponential(1 / RATE, count).cumsum(), lengths.prompts[own], lengths.outputs[own])
-        began = time.process_time()
-        simulate(traffic, servers, grid)
-        if hours >= 1:
-            print(f"{hours:2} h, {count:9,} requests on {REPLICAS} replicas: {time.process_time() - began:.2f} s")
+        spent = min(
+            timeit.repeat(partial(simulate, traffic, servers, grid), timer=time.process_time, repeat=3, number=1)
+        )
+        print(f"{hours:2} h, {count:9,} requests on {REPLICAS} replicas: {spent:.2f} s")
 
 
 def fleet(trace: Path) -> None:

@@ -200,14 +200,16 @@ def figures(**changes):
     return one.max_requests, load.token_time[0], load.first_token_time[0]
 
 
-#: One tensor group shows none of these. The cases of `tests/fields` do.
+#: One tensor group of H100s shows none of these. The cases of `tests/fields` do.
 ELSEWHERE = ("engine", "rank_", "draft_", "handoff_", "dispatch", "low_latency_", "overlaps_", "expert_imbalance")
+ELSEWHERE += ("block_",)
 
 
 @pytest.mark.parametrize("field", [name for name in fields_of(Serving) if not name.startswith(ELSEWHERE)])
 def test_each_field_of_an_engine_counts(field):
-    halved = type(value := getattr(VLLM.serving, field))(value / 2)
-    assert figures(software=engine(**{field: halved})) != figures()
+    value = getattr(VLLM.serving, field)
+    other = (not value) if isinstance(value, bool) else type(value)(value / 2)
+    assert figures(software=engine(**{field: other})) != figures()
 
 
 @pytest.mark.parametrize(

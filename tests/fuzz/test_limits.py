@@ -21,7 +21,8 @@ PAGE = (Path(__file__).parents[2] / "docs" / "limits.md").read_text("utf-8")
 CONSTANTS = {
     "The language": "SPEC_BYTES TOKENS IMPORTS NESTING CHAIN LIST_ITEMS COPIED_ITEMS base.hostlist.MOST_HOSTS ERRORS",
     "Files": """
-        CONFIG_BYTES readers.models.profile.PROFILE_BYTES
+        CONFIG_BYTES readers.models.quantization.MOST_WILDCARDS readers.models.quantization.MOST_EXPRESSIONS
+        readers.models.profile.PROFILE_BYTES
         base.yamltext.MOST_CHARACTERS base.yamltext.MOST_REPEATED
         trust.signed.INVENTORY_BYTES trust.keys.KEY_BYTES FILE_BYTES JSON_VALUES TABLE_LINES TABLE_CELLS
         CELL_CHARACTERS TABLE_COLUMNS readers.experts.tensors.MOST_VALUES readers.experts.tensors.INDEX_BYTES

@@ -5,14 +5,18 @@ RECENT := import sys; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for p in python3 python python3.14 python3.13 python3.12 python3.11; do \
 	$$p -c '$(RECENT)' 2>/dev/null && echo $$p && break; done)
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: example test lint
+.PHONY: example test test-exhaustive lint
 
 example: $(VENV)/has-test
 	$(BIN)/icdsl plan specs/qwen3.icn --out plan.json --report plan.html
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	$(PYTEST) -m "not exhaustive"
+
+test-exhaustive: $(VENV)/has-test
+	$(PYTEST) -m exhaustive
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

@@ -166,7 +166,7 @@ class Search:
             limit = self._to_settle(left.split)
             kept = any(found.split == left.split and found.value <= limit for found in self.best)
             # With no plan yet, even a slow MILP is worth its time.
-            if (kept or left.bound < limit * (1 - self.budget.gap)) and not (left.alternating and self.best):
+            if (kept or left.bound < limit * (1 - self.budget.gap)) and not (self._is_slow(left) and self.best):
                 self.solve(left)
             else:
                 self.unsettled = min(self.unsettled, left.bound)
@@ -262,6 +262,12 @@ class Search:
         # One with `recompute_layers` takes seconds, and is worth them only if it may win.
         near = 1 + OVERRULE * (not split.recompute_layers)
         return min(self._to_beat(split), self.best[0].value * near if self.best else np.inf)
+
+    def _is_slow(self, left: Subproblem) -> bool:
+        """Whether its layers alternate, and either the beam search cuts it or, as a refinement, it takes seconds."""
+        refined = self.problem.space.refines_recompute and bool(left.split.recompute_layers)
+        large = left.size > MOST_RUNS * left.split.chunks and self._root_work(left) > BEAMS_WORK
+        return bool(left.alternating) or (refined and large)
 
     def _root_work(self, left: Subproblem) -> int:
         return MILP_WORK + (left.size - left.split.chunks) ** 2 // SQUARED_SHARES_PER_WORK

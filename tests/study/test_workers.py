@@ -180,6 +180,8 @@ def test_after_a_kill_the_same_command_goes_on_to_the_same_result(tmp_path, stop
     (tmp_path / "many.icn").write_text(MANY.replace("last = 40", "last = 150"))
     command = [sys.executable, "-m", "icdsl", "plan", "many.icn", "--only", "s", "--json", "--workers", "1"]
     where = {"cwd": tmp_path, "env": os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, "text": True}
+    # A shell's background job ignores Ctrl-C, and so would its children.
+    where["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **where) as first:
         until(lambda: sum(len(file.read_bytes().split(b"\n\n")) for file in tmp_path.rglob("*.points")) > 3)
         assert psutil.Process(first.pid).children()

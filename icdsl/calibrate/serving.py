@@ -136,7 +136,7 @@ def _assumptions(figures: Sequence[Figure], cluster: Cluster | None, software: S
     if not all(figure.run.precision for figure in figures):
         yield "A run that gives no `precision` is taken to be in BF16."
     if not all(figure.run.cache_precision for figure in figures):
-        yield "A run that gives no `cache_precision` is taken to have the KV cache that a `serve` question would."
+        yield "A run that gives no `cache_precision` has its checkpoint's, FP8 beside FP8 or plain FP4, or 16 bits."
     if not cluster:
         yield ASSUMED
         if any(figure.run.device.upper() == "A100" for figure in figures):

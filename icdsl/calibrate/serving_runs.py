@@ -34,7 +34,6 @@ ENGINES = {r"vllm": "vllm", r"sglang": "sglang", r"trt|tensorrt|\bnim\b": "trtll
 TOKEN, RATE, UNLOADED, LOADED = "Time per token", "Throughput", "First token, unloaded", "First token, under load"
 #: What each figure weighs in a fit. Throughput mostly repeats the time per token, and a wait under load is erratic.
 WEIGHTS = {TOKEN: 1.0, RATE: 0.3, UNLOADED: 0.7, LOADED: 0.15}
-#: By the weights' precision, that of a KV cache which is not given. With any other it is BF16.
 _ELSEWHERE = "name the folder of the configs with `--configs`"
 
 

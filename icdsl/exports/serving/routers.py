@@ -39,8 +39,9 @@ def _inner_address(deployment: Deployment) -> str:
 
 def _balancer(deployment: Deployment) -> Command:
     """Weighted least connections. Each token is passed on as it comes."""
-    servers, address = deployment.decoding, f":{deployment.port}" if deployment.of("both") else None
-    lines = ["listen replicas", f"bind {address or _inner_address(deployment)}", "mode http", "option http-no-delay"]
+    servers = deployment.decoding
+    address = f":{deployment.port}" if deployment.of("both") else _inner_address(deployment)
+    lines = ["listen replicas", f"bind {address}", "mode http", "option http-no-delay"]
     lines += ["balance leastconn", "timeout connect 10s", f"timeout client {_PATIENCE}", f"timeout server {_PATIENCE}"]
     scale = min(1, _MOST_WEIGHT / max(each.replica.concurrency for each in servers))
     for index, server in enumerate(servers):

@@ -13,6 +13,8 @@ from icdsl.sim.requests.inputs import Grid, Routing, Server, StepTimes, Traffic
 #: Events between two calls of `checkpoint`.
 _EVENTS = 200_000
 _ROLES = {"both": state.BOTH, "prefill": state.PREFILL, "decode": state.DECODE}
+#: The fields of a server that its record has as they are.
+_COPIED = ("capacity", "state", "link_time", "transfer_time", "lag_steps", "ranks", "batch_tokens", "mixes_prefill")
 
 
 @dataclass(frozen=True)
@@ -120,9 +122,8 @@ def _replicas(servers: Sequence[Server], tables: list[StepTimes], requests: int)
     kinds = list(dict.fromkeys(servers))
     rows = np.zeros(len(kinds), state.REPLICA)
     for row, server in zip(rows, kinds, strict=True):
-        for name in ("capacity", "state", "link_time", "transfer_time", "lag_steps", "ranks", "batch_tokens"):
+        for name in _COPIED:
             row[name] = getattr(server, name)
-        row["mixes_prefill"] = server.mixes_prefill
         # [n]: the chance that a step gives more than n tokens.
         more = server.acceptance ** np.arange(server.drafts + 1)
         row["gain"], row["variance"] = more.sum(), max(0, more @ (2 * np.arange(len(more)) + 1) - more.sum() ** 2)

@@ -1,6 +1,7 @@
 """Gives each command on standard input to its program's own parser. `deployments.py` runs this beside the engines."""
 
 import json
+import os
 import sys
 from argparse import ArgumentParser
 from collections import Counter
@@ -35,6 +36,8 @@ def parser_of(program: str) -> ArgumentParser:
 
 
 if __name__ == "__main__":
+    # vLLM's parser asks for the device, and there may be no GPU.
+    os.environ["VLLM_TARGET_DEVICE"] = "cpu"
     counts = Counter[str]()
     for words in json.load(sys.stdin):
         program, *arguments = words[2:] if words[0] == "python3" else words

@@ -232,8 +232,8 @@ def test_replicas_that_differ_stand_behind_a_balancer_with_weights(run, engine, 
     assert [each["name"] for each in containers] == ["balancer", "router"][: 1 + (apart == "true")]
     services = [each["metadata"]["name"] for each in items(uneven, "kubernetes", "Service")][:-1]
     assert len(services) == 2 and all(f" {each}:{port + 1} " in containers[0]["command"][-1] for each in services)
-    said = {to: {each.code for each in exports.advice(uneven, to)} for to in ("kubernetes", "dynamo")}
-    assert said["dynamo"] - said["kubernetes"] == {"uneven-replicas"}
+    with pytest.raises(icdsl.SpecError, match="its router has no weights"):
+        icdsl.export(uneven, "dynamo")
 
 
 def test_like_nodes_share_a_workload_and_dynamo_takes_no_more_than_its_schema_allows():

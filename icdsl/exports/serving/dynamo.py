@@ -1,7 +1,6 @@
 """A serving plan as a DynamoGraphDeployment. Dynamo's operator adds what a replica on several nodes needs."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from icdsl.answer import Answer
@@ -19,12 +18,17 @@ _SPELLINGS = {
     "--attn-dp-size": ["--enable-dp-attention", "--dp-size"],
 }
 _MOST_COMPONENTS = 25
+#: Its frontend finds the workers itself, so no balancer can stand between them.
+_NO_WEIGHTS = (
+    "its router has no weights, and the plan fills unlike replicas in proportion",
+    "plan again for your `requests { clients }` or `requests { per_second }`, or export it to `kubernetes`",
+)
 
 
 def write(answer: Answer) -> str:
     pods = pods_of(answer, "Dynamo")
     deployment = pods.deployment
-    refuse("Dynamo", [routers.NO_PREFIXES] * routers.follows_prefixes(deployment))
+    refuse("Dynamo", [routers.NO_PREFIXES] * routers.follows_prefixes(deployment) + [_NO_WEIGHTS] * deployment.weighted)
     components = [_frontend(deployment), *(_workers(pods, each) for each in pods.workloads)]
     if len(components) > _MOST_COMPONENTS:
         reason = f"it needs {len(components):,} components, and Dynamo's schema allows {_MOST_COMPONENTS}"
@@ -36,14 +40,12 @@ def write(answer: Answer) -> str:
 
 def advice(answer: Answer) -> Iterator[Diagnostic]:
     pods = pods_of(answer, "Dynamo")
-    # Its frontend finds the workers itself, and no balancer can stand between them.
-    pods = replace(pods, deployment=replace(pods.deployment, router=None))
     return pods.advice(f"Dynamo's `{pods.deployment.engine.name}-runtime` image, tagged with its version")
 
 
 def _frontend(deployment: Deployment) -> dict[str, Any]:
     """It reads the model's tokenizer, so it has the volume too."""
-    mode = "round-robin" if routers.round_robin(deployment) and not deployment.weighted else "least-loaded"
+    mode = "round-robin" if routers.round_robin(deployment) else "least-loaded"
     container = _container("frontend", Command(["--router-mode", mode]))
     spec = manifests.pod(NAME, container, 0, (), affinity={}, racked=False, volumes=manifests.DATA)
     return {"name": "frontend", "type": "frontend", "replicas": 1, "podTemplate": {"spec": spec}}

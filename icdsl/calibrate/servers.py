@@ -24,5 +24,5 @@ def dgx_cluster(run: MeasuredRun | ServingRun) -> Cluster:
         assert isinstance(transport, Transport)
         return Cluster(nodes=(nodes,), fabric=Fabric(shape="rail_optimized"), transport=transport)
     message = f"the catalogue has no node for `{run.device}`" if run.device else "this run names no `gpu`"
-    remedy = "write a GPU such as H100, GB200 or A100-80GB, or describe your cluster and name it with `--spec`"
+    remedy = "name a GPU, as in `--given gpu=H100`, GB200 or A100-80GB, or describe your cluster for `--spec`"
     raise SpecError(Diagnostic("bad-table", message, run.span, remedy))

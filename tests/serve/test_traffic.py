@@ -87,6 +87,12 @@ def test_only_a_proof_makes_a_rate_infeasible():
     assert tried.details["best"]["requests_per_second"] < 8 and "was simulated" in message(tried, "out-of-reach")
 
 
+def test_a_rate_and_a_limit_that_are_both_out_of_reach_are_both_named():
+    answer = ask(f"{TOGETHER}replicas = [1, 2], {at(1000)}, require a: first_token_time_p99 <= 1 ms")
+    rate, limit = (each.message for each in answer.findings if each.code == "out-of-reach")
+    assert "none carries more than" in rate and "`a` requires" in limit and "nearly idle replicas give" in limit
+
+
 def test_percentiles_have_ranges():
     answer = ask(f"{TOGETHER}replicas = 1, {at(5)}")
     for name in ("first_token_time_p99", "token_time_p50"):

@@ -201,10 +201,10 @@ def _run(row: table.Record, folder: Path) -> ServingRun:
     figures = {metric: row.scaled(scales) for metric, scales in _MEASURES.items()}
     output = row.number("output", least=1, most=MOST_TOKENS) or 1
     running, loop = _open_loop(row, output, figures) or (row.whole("concurrency", least=1, most=MOST_TOKENS), None)
-    for column in (*_REQUIRED, *["concurrency"] * (not loop)):
-        if not row.text(column):
-            remedy = f"fill it in, or add `--given {column}=...`"
-            row.listing.error("bad-table", f"this run gives no `{column}`", row.span, remedy)
+    if blank := [column for column in (*_REQUIRED, *["concurrency"] * (not loop)) if not row.text(column)]:
+        unnamed = ["gpu"] * (not row.text("gpu")) + ["model"] * (not row.text("model") and not row.text("config"))
+        remedy = f"fill it in, or add `{' '.join(f'--given {column}=...' for column in blank + unnamed)}`"
+        row.listing.error("bad-table", f"this run gives no `{'` or `'.join(blank)}`", row.span, remedy)
     if not any(row.text(column) for column in _MEASURING) or 0 in figures.values():
         message = "a run needs a time per output token (TPOT), a TTFT or a throughput, and none may be zero"
         row.listing.error("bad-table", message, row.span, "leave blank what was not measured")

@@ -72,22 +72,32 @@ def explain(
     assert problem.demand.rate
     names = ", ".join(f"`{each.name}`" for each in asked if not each.metric.endswith("_per_second"))
     top = min(problem.demand.rate, _capacity(fleets.search))
-    idle = float(f"{top * _LEAST_SHARE:.3g}")
-    in_time = top > 0 and _carries(fleets, [each for each in asked if "_time" in each.metric], idle)
-    most = _highest_rate(fleets, asked, idle, top) if in_time else None
+    low, latencies = float(f"{top * _LEAST_SHARE:.3g}"), [each for each in asked if "_time" in each.metric]
+    idle = _at_rate(fleets, latencies, low) if top > 0 else None
+    in_time = bool(idle and accepted(idle, first_only=True))
+    most = _highest_rate(fleets, asked, low, top) if in_time else None
     proved |= not (in_time or fleets.search.budget.interrupted)
     wanted = f"no fleet {'' if proved else 'that was simulated '}carries {show(problem.demand.rate)} requests a second"
     wanted += f" within {names}" * bool(names)
     if most:
         best = {"requests_per_second": most, "tokens_per_second": float(f"{most * problem.demand.output * 0.9995:.4g}")}
         wanted += f", and the most that can be had is {show(most)}, or {show(best['tokens_per_second'])} tokens"
+    elif 0 < top < problem.demand.rate:
+        wanted += f", and none carries more than {show(top)} at any latency"
     findings.append(Finding("error", "out-of-reach", wanted))
-    for each in (each for each in asked if each.relation == "<=" and "_time" in each.metric):
+    for each in (each for each in latencies if each.relation == "<="):
         if each.value < (figure := _least_latency(fleets, each.metric)) < math.inf:
-            best[each.metric], unit = float(f"{figure * 1.0005:.4g}"), Serve.METRICS[each.metric].dimension
-            message = f"`{each.name}` requires {each.metric} <= {show(each.value, unit)}, and at this rate the largest"
-            findings.append(Finding("error", "out-of-reach", f"{message} fleets give {show(figure, unit)} at best"))
+            best[each.metric] = float(f"{figure * 1.0005:.4g}")
+            findings.append(_too_slow(each, "at this rate the largest fleets", figure))
+        elif idle and not in_time and each.value < (figure := _least_latency(idle, each.metric)) < math.inf:
+            findings.append(_too_slow(each, "nearly idle replicas", figure))
     return findings, best, proved
+
+
+def _too_slow(limit: Requirement, fleets: str, figure: float) -> Finding:
+    unit = Serve.METRICS[limit.metric].dimension
+    required = f"`{limit.name}` requires {limit.metric} <= {show(limit.value, unit)}"
+    return Finding("error", "out-of-reach", f"{required}, and {fleets} give {show(figure, unit)} at best")
 
 
 def _least_latency(fleets: FleetSearch, metric: str) -> float:
@@ -97,10 +107,10 @@ def _least_latency(fleets: FleetSearch, metric: str) -> float:
     return min((each.metrics.get(metric, math.inf) for sizings in roles for each in sizings), default=math.inf)
 
 
-def _carries(fleets: FleetSearch, asked: Sequence[Requirement], rate: float) -> bool:
+def _at_rate(fleets: FleetSearch, asked: Sequence[Requirement], rate: float) -> FleetSearch:
     own = replace(fleets.problem, demand=replace(fleets.problem.demand, rate=rate))
     slower = replace(fleets.search, tables=replace(fleets.search.tables, problem=own))
-    return bool(accepted(FleetSearch(slower, limits_at_rate(own, asked), servers=fleets.servers), first_only=True))
+    return FleetSearch(slower, limits_at_rate(own, asked), servers=fleets.servers)
 
 
 def _highest_rate(fleets: FleetSearch, asked: Sequence[Requirement], low: float, missed: float) -> float | None:
@@ -111,7 +121,7 @@ def _highest_rate(fleets: FleetSearch, asked: Sequence[Requirement], low: float,
     met = None
     while missed > (met or low) * _PRECISION and not fleets.search.budget.interrupted:
         rate = float(f"{max(math.sqrt((met or low) * missed), missed / 2):.3g}")
-        met, missed = (rate, missed) if _carries(fleets, asked, rate) else (met, rate)
+        met, missed = (rate, missed) if accepted(_at_rate(fleets, asked, rate), first_only=True) else (met, rate)
     return met
 
 

@@ -1,5 +1,6 @@
 """Why a run took as long as it did: its bottlenecks, who shares them, and who was cut off."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -117,7 +118,7 @@ def ecmp_times(simulation: Simulation) -> EcmpTimes | None:
 
 def host_core_seconds(simulation: Simulation) -> float | None:
     table, core = simulation.table, simulation.network.transport.core_bandwidth
-    return float(simulation.timeline.carried[table.first_host : table.void].sum() / core) if core else None
+    return float(simulation.carried[table.first_host : table.void].sum() / core) if core else None
 
 
 def link_utilization(simulation: Simulation) -> Floats:
@@ -125,7 +126,7 @@ def link_utilization(simulation: Simulation) -> Floats:
     finish = simulation.timeline.finish
     end = np.where(finish < np.inf, finish, simulation.epochs[-1].since).max(initial=0)
     possible = simulation.table.healthy_capacity * (end or np.nan)
-    return np.divide(simulation.timeline.carried, possible, out=np.zeros(len(possible)), where=possible > 0)
+    return np.divide(simulation.carried, possible, out=np.zeros(len(possible)), where=possible > 0)
 
 
 def _longest_busy(simulation: Simulation) -> Floats:
@@ -163,8 +164,9 @@ def _shared_by(simulation: Simulation, link: int) -> dict[str, float]:
     moving = np.flatnonzero(graph.owner >= 0)
     load = np.max([epoch.routes[:, [link]].toarray().ravel() for epoch in simulation.epochs], axis=0)
     carried = np.bincount(graph.owner[moving], graph.tasks.size[moving] * load[graph.tasks.route[moving]])
-    ranked = np.argsort(-carried, kind="stable")[:_MOST_NAMES]
-    return {graph.names[owner]: float(carried[owner]) for owner in ranked if carried[owner] > 0}
+    by_name = Counter(dict(zip(graph.names, carried.tolist(), strict=False)))
+    by_name += Counter({name: float(sizes[link]) for name, sizes in simulation.folded.items()})
+    return dict(by_name.most_common(_MOST_NAMES))
 
 
 def _names_of(simulation: Simulation, terminals: Ints) -> str:

@@ -1,7 +1,7 @@
 """Routes a workload in each state that its faults bring about, and runs it once for each of ECMP's seeds."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -74,6 +74,23 @@ class Simulation:
     #: The run before those costs, and another run of some tasks on the same network without them.
     plain: Timeline
     rerun: Callable[[Tasks], Timeline]
+    #: ECMP's, for the routes of `epochs`.
+    seed: int
+    #: By name, the bytes on each link of transfers that ran only as delays.
+    folded: Mapping[str, Floats] = field(default_factory=dict)
+
+    @property
+    def carried(self) -> Floats:
+        """All the bytes on each link."""
+        return sum(self.folded.values(), self.timeline.carried)
+
+    def with_folded(self, graph: TaskGraph) -> "Simulation":
+        """Routes transfers whose time the run's delays already hold, so that their bytes count too."""
+        moving, tasks = graph.owner >= 0, graph.tasks
+        routes = _routes(graph, self.routers[0], self.seed, keep=not self.seeds)
+        where = graph.owner[moving], tasks.route[moving]
+        sent = csr_array((tasks.size[moving], where), (len(graph.names), routes.shape[0]))
+        return replace(self, folded=dict(zip(graph.names, (sent @ routes).toarray(), strict=True)))
 
 
 def simulate(
@@ -121,7 +138,7 @@ def simulate(
                 costlier, congestion = mild or sampler.sample(effort, negligible)
                 timeline = engine(*costlier) if costlier else plain
         rerun = partial(engine, links=epochs)
-        return Simulation(network, graph, table, routers, epochs, timeline, {}, ports, congestion, plain, rerun)
+        return Simulation(network, graph, table, routers, epochs, timeline, {}, ports, congestion, plain, rerun, seed)
 
     if not hashed:
         return run_with(0)

@@ -129,6 +129,10 @@ class Workload:
         """Raises Stopped once `should_stop` returns true, and SpecError for a fault that names nothing."""
         return Run(simulate(self.network, self._graph(), faults, should_stop, exact, patience, thresholds))
 
+    def counted_in(self, run: Run) -> Run:
+        """That run, whose delays stood for these transfers, with their bytes on its links."""
+        return Run(run.simulation.with_folded(self._graph()))
+
     def _moves_of(
         self, traffic: RoutedTraffic, size: float, count: float, folded: bool, name: str, traffic_class: str | None
     ) -> Iterator[tuple[float, int, int]]:

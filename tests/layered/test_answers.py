@@ -69,6 +69,8 @@ def test_folding_agrees_with_every_flow():
     result = icdsl.plan(loaded)
     folded, exact = result.answers["q"], icdsl.verify(loaded, result, exact=True).answers["q"]
     assert exact.metrics["step_time"] == pytest.approx(folded.metrics["step_time"], rel=0.01)
+    for tier, used in exact.details["network"]["utilization"].items():
+        assert folded.details["network"]["utilization"][tier] == pytest.approx(used, rel=0.01)
     assert "folded" in codes(folded, "note") and "folded" not in codes(exact, "note")
 
 

@@ -38,6 +38,8 @@ def test_the_cost_model_the_folded_and_the_exact_step_agree(name):
     assert folded.verified and exact.verified
     assert finding(folded, "folded") and "folded" not in [each.code for each in exact.findings]
     assert folded.metrics["step_time"] == pytest.approx(exact.metrics["step_time"], rel=0.01)
+    for tier, used in exact.details["network"]["utilization"].items():
+        assert folded.details["network"]["utilization"][tier] == pytest.approx(used, rel=0.01)
     assert folded.objective.value == pytest.approx(folded.metrics["step_time"], rel=0.03)
 
 

@@ -61,7 +61,8 @@ class MeasuredLayers:
         timeline = tuple(bar for stage, bars in enumerate(self.bars) for bar in timeline_of(stage, bars, shown))
         stages, cuts = tuple(self._stages()), tuple(self._cuts())
         details = LayeredDetails(stages=stages, cuts=cuts, layers=self._layers(), timeline=timeline)
-        figures = with_network(Measurement(self.metrics, details=encode(details)), self.run, self.problem.question)
+        run = self.step.folded_traffic().counted_in(self.run)
+        figures = with_network(Measurement(self.metrics, details=encode(details)), run, self.problem.question)
         figures = with_ranges(figures, unmeasured_step("a network that is written as layers"))
         return figures | Measurement(findings=() if self.step.exact else (Finding("note", "folded", _FOLDED),))
 

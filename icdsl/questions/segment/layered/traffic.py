@@ -97,6 +97,13 @@ class LayeredStep:
                 spans.append(PassTasks(stage, "closing", last, self._close(workload, work, [last, queue])))
         return spans
 
+    def folded_traffic(self) -> Workload:
+        """The transfers of the passes that are only a delay, in no order."""
+        workload, passes = Workload(self.routes.network), 0 if self.exact else self.micro_batches - 1
+        for task in (task for work in self.work for task in (*work.forward, *work.backward) if task.traffic):
+            self._add(workload, task._replace(repeats=task.repeats * passes), [], "split")
+        return workload
+
     def _probe(self) -> dict[tuple[int, str], float]:
         """The seconds of each stage's passes, simulated once with the other stages' beside them."""
         workload, ends = Workload(self.routes.network), {}

@@ -83,7 +83,8 @@ class Measured:
             time=self.time_by_kind(),
             timeline=tuple(self.bars()),
         )
-        figures = with_network(Measurement(self.metrics, details=encode(details)), self.run, problem.question)
+        run = self.step.folded_traffic(self.marks).counted_in(self.run)
+        figures = with_network(Measurement(self.metrics, details=encode(details)), run, problem.question)
         devices = [pool.device for pool, _ in problem.census(self.plan.devices)]
         figures = with_ranges(figures, conditions_of(problem, [stage.split for stage in self.plan.stages], devices))
         return figures | self._folded(figures) if self.step.detail == "folded" else figures

@@ -9,7 +9,7 @@ exact    every replica runs every operator, and every group is a flow of its own
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
@@ -51,6 +51,8 @@ class Marks:
     #: By stage, the optimizer's task.
     updates: list[int] = field(default_factory=list)
     end: int = 0
+    #: How many of the first replica's passes are only a delay, by stage, chunk and whether they are forward.
+    delays: Counter[tuple[int, int, bool]] = field(default_factory=Counter)
 
 
 class Step:
@@ -77,6 +79,19 @@ class Step:
 
     def add_to(self, workload: Workload) -> Marks:
         return _Builder(self, workload).build()
+
+    def folded_traffic(self, marks: Marks) -> Workload:
+        """The collectives of the passes that were only a delay, in no order."""
+        workload, counts = Workload(self.network), defaultdict[tuple[int, Call], float](float)
+        for (stage, chunk, forward), passes in marks.delays.items():
+            for operator, times in Counter(self.chunks[stage][chunk]).items():
+                calls = self.work[stage].calls(operator, forward)
+                for call, count in chain(calls.blocking.items(), calls.beside.items(), calls.around.items()):
+                    counts[stage, call] += passes * times * count
+        for (stage, (axis, op, size)), count in counts.items():
+            traffic = self.collective(axis, op, (stage,), None)
+            workload.transfer(traffic, size, name=f"{axis} {op}", count=count, folded=True)
+        return workload
 
     def reshards(self, source: int, target: int) -> bool:
         return _layout(self.work[source].split) != _layout(self.work[target].split)
@@ -222,6 +237,7 @@ class _Builder:
         if is_delay or action.kind == "weights":
             seconds = put_off if action.kind == "weights" else self.duration(stage, chunk, forward) - put_off
             task = workload.compute(seconds, after)
+            self.marks.delays[stage, chunk, forward] += lane == 0 and action.kind != "weights"
             return task, task
         operators = step.chunks[stage][chunk][:: 1 if forward else -1]
         first = task = around = workload.compute(0.0, after)

@@ -58,7 +58,7 @@ class ClassTimes:
 
 
 class PortQueue(Struct, frozen=True):
-    """One class's egress queue at its longest. Past `limit`, the port pauses or drops."""
+    """One class's egress queue at its longest. At `limit`, the port pauses, withholds credits, or drops."""
 
     port: str
     traffic_class: str = field(name="class")

@@ -28,6 +28,7 @@ def test_infiniband_queues_no_more_than_its_credits():
     answer = simulate(traffic, "latency = 0 s, hop_latency = 0 s", base="infiniband", fabric="cable_length = 10 m")
     credits = (301 + 2.16 * 10) * 400 + 2.72 * 4096
     assert answer.metrics["max_queue"] == pytest.approx(credits)
+    assert answer.details["network"]["lossless"]["queues"][0]["pauses"]
     assert took(answer, "probe") == pytest.approx(credits / 50e9, rel=1e-3)
     assert answer.metrics["pfc_ports"] == answer.metrics["retransmitted"] == 0
 

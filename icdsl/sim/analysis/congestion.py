@@ -84,7 +84,7 @@ class CongestionReport:
             delay=float(queue["length"] / queue["rate"]),
             limit=float(queue["limit"]),
             stable=not queue["unstable"],
-            pauses=bool(queue["pausing"]),
+            pauses=bool(queue["pausing"] if self._ethernet else queue["length"] >= queue["limit"]),
             drops=bool(queue["resent"]),
         )
 

@@ -74,7 +74,7 @@ def wiring_assumptions(topology: Topology) -> Iterator[str]:
         return
     if not math.isclose(speed := layout.uplink_bandwidth, layout.uplink_speed):
         yield (
-            f"no whole number of uplinks gives an `oversubscription` of {ratio:g}, so each leaf's {layout.uplinks} are "
+            f"for an `oversubscription` of {ratio:g}, each leaf's {layout.uplinks} uplinks are "
             f"slowed to {show(speed, BANDWIDTH)}; at full speed it is {ratio * speed / layout.uplink_speed:.3g}"
         )
 

@@ -31,6 +31,23 @@ def test_leaf_spine(ratio):
     assert measure(net) == (leaves + 2, leaves * (down + 2 * up), leaves * (down + up), 4, leaves * up / 2)
 
 
+@pytest.mark.parametrize(
+    ("sizes", "nodes", "leaves", "uplinks", "spines"),
+    [
+        ("radix = 64", 31, 8, 32, 4),
+        ("leaf = std.sn5600, oversubscription = 3", 64, 8, 12, 2),
+        ("leaf = std.qm9700, oversubscription = 4", 64, 16, 12, 3),
+    ],
+)
+def test_a_prime_number_of_uplinks_does_not_buy_a_spine_for_each(sizes, nodes, leaves, uplinks, spines):
+    net = network(
+        f'shape = "rail_optimized", {sizes}', nodes, nics=8, devices=8, node="scale_up { bandwidth = 1 TB/s }"
+    )
+    layout = net.topology.layout
+    assert (layout.leaves, layout.uplinks, layout.spines) == (leaves, uplinks, spines)
+    assert layout.uplink_bandwidth == NIC or "oversubscription" in sizes
+
+
 def test_leaf_spine_of_three_tiers():
     """16 leaves of 4 down and 4 up, in 4 pods of 4 spines, under 8 cores of 8 ports."""
     assert measure(network('shape = "leaf_spine", radix = 8, tiers = 3', 64)) == (40, 320, 192, 6, 32)

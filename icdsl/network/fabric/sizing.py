@@ -14,6 +14,8 @@ from icdsl.spec import Cluster, Fabric, Node, Switch
 #: The radix of switches that the fabric says nothing about. It doubles until the nodes fit.
 USUAL_RADIX = 64
 MOST_CABLES = 8_000_000
+#: How many counts of a leaf's nodes, and of its uplinks, are tried in order to save spines.
+_NEARBY = 8
 
 Sized = TypeVar("Sized")
 
@@ -226,10 +228,17 @@ def _fit_clos(fabric: Fabric, hosts: _Hosts, radix: int, spine_radix: int, tiers
     uplinks = _parts(uplinks_of(per_leaf), fabric.spines or 1) * (fabric.spines or 1)
     if not has_ports(per_leaf, uplinks):
         return None
-    is_rated = (leaf.bandwidth or spine.bandwidth) and not fabric.oversubscription
-    bandwidth = speed if is_rated else per_leaf * unit_bandwidth / ratio / uplinks
-
     spine_radix *= spine.cables_per_port(speed)
+    spare, half = 0, _fewest_above(leaves, uplinks, spine_radix) // 2
+    if tiers == 2 and fill != "adapters" and not fabric.spines and half >= max(2, leaves * uplinks / spine_radix):
+        # 31 uplinks divide evenly only over 31 spines, so a leaf takes more or fewer if that halves the spines.
+        fewest = per_leaf if fabric.nodes_per_leaf else _parts(units, _parts(units, per_leaf))
+        for more, each in product(range(_NEARBY), range(per_leaf, fewest - 1, -1)[:_NEARBY]):
+            if has_ports(each, count := uplinks_of(each) + more) and _fewest_above(leaves, count, spine_radix) <= half:
+                per_leaf, uplinks, spare = each, count, more * (ratio <= 1)
+                break
+    is_rated = (leaf.bandwidth or spine.bandwidth) and not fabric.oversubscription
+    bandwidth = speed if is_rated else per_leaf * unit_bandwidth / ratio / (uplinks - spare)
     if tiers == 2:
         spines = fabric.spines or (uplinks if fill == "adapters" else _fewest_above(leaves, uplinks, spine_radix))
         fits = leaves * uplinks <= spines * spine_radix

@@ -51,6 +51,7 @@ def test_the_cheapest_size_is_that_of_trying_each(by_size, slack):
     costs = {size: size[0] * seconds for size, seconds in by_size.items() if seconds <= deadline}
     answer = ask(4, "[12, 16]", f'minimize = "training_cost", require soon: training_time <= {deadline} s')
     assert answer.status == "optimal" and answer.verified and "idle-devices" not in codes(answer)
+    assert ("whole-cluster" in codes(answer)) == (answer.metrics["devices"] < 8)
     assert (answer.metrics["devices"] // 2, answer.plan["global_batch"]) == min(costs, key=costs.get)
     assert answer.facts["global_batch"] == answer.plan["global_batch"] and len(answer.details["sizes"]) >= 3
 

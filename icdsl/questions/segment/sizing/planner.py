@@ -1,6 +1,7 @@
 """The planner of a transformer's split together with its number of nodes, its batch, or both."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -204,9 +205,16 @@ class SizingPlanner(Planner[SizedPlan]):
         return self.planner_of(plan).structural_errors(plan.plan)
 
     def measure(self, plan: SizedPlan, options: Options, budget: Budget) -> Measurement:
-        """Nodes that the cheapest plan leaves idle are no waste."""
+        """Nodes that the cheapest plan leaves idle are no waste, but the cluster's figures count them."""
         figures = self.planner_of(plan).measure(plan.plan, options, budget)
         kept = [each for each in figures.findings if each.code != "idle-devices" or not self.question.minimize]
+        counts, used = device_counts(self.question), len(plan.plan.devices)
+        if self.question.minimize and used < counts[-1]:
+            message = (
+                f"the cluster's cost and power and the network's bill are of all {len(counts):,} nodes; "
+                f"to price what the plan needs, plan again on {bisect_left(counts, used) + 1:,}"
+            )
+            kept.append(Finding("note", "whole-cluster", message))
         return replace(figures, findings=kept)
 
     def graphs(self) -> "dict[str, nx.Graph[str]]":

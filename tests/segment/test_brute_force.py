@@ -67,6 +67,21 @@ def listed_splits(found):
     return [row(splits, index) for index in range(len(splits.data))]
 
 
+@pytest.mark.parametrize("kind", ["dense", "windows", "experts"])
+@pytest.mark.parametrize("first", [1, 2])
+def test_the_bound_counts_the_layers_that_memory_makes_a_stage_recompute(kind, first):
+    parallel = pins(pipeline=2, data=2, interleave=2, recompute="full", recompute_layers=first)
+    found, networks = problem(kind, 12, 1024, batch=64, parallel=parallel)
+    (split, *_) = listed_splits(found)
+    pipeline, step = priced(found, networks, split)
+    times, memories = np.array(every_plan(found, networks, split)).T
+    shares = []
+    for limit in np.unique(memories)[::3] * (1 + 1e-9):
+        least = replace(pipeline, problem=replace(found, capacity=limit)).least_peaks(step)
+        shares.append(step_time(step, least) / times[memories <= limit].min())
+    assert max(shares) <= 1 + 1e-9 and (kind != "dense" or shares[0] > 0.99)
+
+
 @pytest.mark.parametrize("kind", ["dense", "experts"])
 def test_the_table_holds_each_split_that_the_checker_accepts(kind):
     options = 'recompute = "none", sharding = "zero1", order = "tp-cp-dp-pp", sequence_parallel = [true, false]'

@@ -11,7 +11,7 @@ import numpy as np
 from icdsl.base.arrays import Floats, Ints
 from icdsl.cost.training.split import Split, schedule_of
 from icdsl.questions.segment.decisions import Cuts
-from icdsl.questions.segment.transformer.estimate import Footprint, Terms
+from icdsl.questions.segment.transformer.estimate import SLACK, Footprint, Terms
 from icdsl.questions.segment.transformer.plan import CubeSizes
 from icdsl.questions.segment.transformer.problem import EMBEDDING, HEAD, Problem
 
@@ -128,7 +128,8 @@ class Pipeline:
         for count, kinds in self.problem.views:
             fewest = self.fewest * (count == len(self.problem.layers))
             too_full = np.where(self.memories(count, kinds) > self.problem.memory_limit, np.inf, 0)
-            levels = self._levels(step.time, count, kinds) + self._again(step, fewest.sum(axis=0), count)
+            again = np.maximum(self._again(step, fewest.sum(axis=0), count), self._again_to_fit(step, count, kinds))
+            levels = self._levels(step.time, count, kinds) + again
             stage = max(stage, _least(levels + too_full, fewest.sum(axis=0), count))
             tail = max(tail, _least(self._levels(step.tail, count, kinds) + too_full, fewest.sum(axis=0), count))
             if step.chunk_weight:
@@ -136,8 +137,8 @@ class Pipeline:
                     step, fewest.ravel(), count
                 )
                 chunk = max(chunk, _least(levels, fewest.ravel(), count))
-        again = self._again(step, self.fewest.sum(keepdims=True)[0], len(self.problem.layers))
-        return Peaks(stage, chunk, tail, float(np.max(again)))
+        whole = self._again(step, self.fewest.sum(keepdims=True)[0], len(self.problem.layers))
+        return Peaks(stage, chunk, tail, float(np.max(whole)))
 
     def _again(self, step: Terms, chunks: Ints, count: int) -> Floats | float:
         """[bin, n]: the least that `recompute_layers` adds to n layers, where so many `chunks` cannot be empty.
@@ -148,6 +149,16 @@ class Pipeline:
             return 0.0
         most = self.split.recompute_layers + np.maximum(chunks - 1, 0)
         return np.asarray(step.again[1:-1].min() * np.minimum(np.arange(count + 1), most[:, None]))
+
+    def _again_to_fit(self, step: Terms, count: int, kinds: list[int]) -> Floats | float:
+        """[stage, n]: the same, since memory limits a chunk's layers. Chunks that are all that large add least."""
+        first, layers, needs = self.split.recompute_layers, np.arange(count + 1), self.needs
+        if not first or count < len(self.problem.layers):
+            return 0.0
+        held = needs.held[kinds].min() * layers + needs.spared[kinds].min() * np.maximum(0, layers - first)
+        free = self.problem.memory_limit * SLACK - needs.fixed - self._levels(needs.static, count, kinds)
+        largest = np.maximum(first, np.searchsorted(held, free / self.in_flight[:, None], "right") - 1)
+        return np.asarray(step.again[1:-1].min() * (layers // largest * first + np.minimum(layers % largest, first)))
 
     def _levels(self, cost: Floats, count: int, kinds: list[int], *, of_chunks: bool = False) -> Floats:
         """[bin, n]: what a stage or chunk would cost with n layers, each the cheapest of `kinds`."""

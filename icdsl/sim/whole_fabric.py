@@ -139,7 +139,8 @@ def _outcome(ports: Ports, machine: Machine, link: Ints, kind: Ints, victims: In
     queues["length"], queues["mean"] = found["peak"] / payload, found["area"] / found["busy"] / payload
     queues["pausing"], queues["unstable"], queues["throughput"] = found["pausing"], found["unstable"], 1
     queues["marked"] = found["peak"] > found["kmin"]
-    limit = ports.pause_point(link[hot], kind[hot], np.ceil(queues["flows"] / ports.table.costs.queue_pairs))
+    ingresses = np.ceil(queues["flows"] / ports.table.costs.queue_pairs)
+    limit = ports.pause_point(link[hot], kind[hot], ingresses, queues["length"])
     queues["limit"] = np.where(found["pausing"] > 0, found["limit"] / payload, np.maximum(limit, queues["length"]))
     history = None
     if len(hot):

@@ -1,6 +1,8 @@
 import pytest
 from lossless.racks import TWO_LEAVES, flow, incast, messages, simulate, took
 
+import icdsl
+
 #: At 400 Gb/s over 100 m, with packets of 4096 bytes.
 HEADROOM = (301 + 2.16 * 100) * 400 + 2.72 * 4096
 EARLY_PAUSE = "class bulk { xoff = 100 KB }"
@@ -8,6 +10,14 @@ EARLY_PAUSE = "class bulk { xoff = 100 KB }"
 BESIDE_AN_INCAST = incast(4, target=8) + flow("bystander", 0, 9)
 #: Room for 100 packets, so two flows have windows of 50.
 HUNDRED_PACKETS = "ecn { kmin = 409600 B, kmax = 409600 B }"
+#: At their longest, these have bytes from more ingresses than they have flows.
+SPINE_QUEUES = """
+cluster pod {
+  nodes gpu { type = std.dgx_h100, count = 32 }
+  fabric { shape = "leaf_spine", leaf = std.sn5600, oversubscription = 2, routing = "ecmp" }
+}
+simulate q { on = pod, flow save { from = "gpu-[1-31]/0", to = "gpu-0/0", size = 500 MB } }
+"""
 
 
 @pytest.mark.parametrize(
@@ -97,3 +107,9 @@ def test_a_port_is_hot_only_while_a_fault_slows_it():
 def test_a_pause_with_no_victim_is_a_warning_only_if_the_buffer_is_known(fabric, severity):
     answer = simulate(incast(4, size="50 MB"), "ecn { kmin = 1 GB }", fabric=fabric)
     assert [each.severity for each in answer.findings if each.code == "pfc-before-ecn"] == [severity]
+
+
+def test_a_queue_that_never_paused_is_under_its_limit():
+    answer = icdsl.plan(icdsl.loads(SPINE_QUEUES)).answers["q"]
+    steady = [each for each in answer.details["network"]["lossless"]["queues"] if not each["pauses"]]
+    assert steady and all(each["queue"] < each["limit"] for each in steady)

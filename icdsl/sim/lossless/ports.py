@@ -146,10 +146,14 @@ class Ports:
         """The share of the free buffer at which the ingress at its far end pauses."""
         return ingress_alpha(self.element_alpha[self.head], self.rate / self.nic_rate)
 
-    def pause_point(self, link: Ints, of_class: Ints, ingresses: Floats) -> Floats:
-        """For these ports, each with its switch's buffer to itself."""
-        element = self.tail[link]
-        return pause_point(ingresses, self.element_alpha[element], self.xoff[of_class], self.pool[element])
+    def pause_point(self, link: Ints, of_class: Ints, ingresses: Floats, held: Floats | float = 0.0) -> Floats:
+        """For these ports, each with its switch's buffer to itself.
+
+        One that `held` so many bytes without a pause had at least the ingresses that this takes.
+        """
+        alpha, xoff, pool = self.element_alpha[self.tail[link]], self.xoff[of_class], self.pool[self.tail[link]]
+        each = np.minimum(xoff, alpha * np.maximum(1, pool - held))
+        return pause_point(np.maximum(ingresses, held // each + 1), alpha, xoff, pool)
 
     @cached_property
     def credits(self) -> Floats:

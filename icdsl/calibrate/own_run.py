@@ -33,6 +33,11 @@ _REFINEMENTS = (
     *("order", "overlap_experts", "dispatcher", "recompute_modules", "recompute_layers", "cuts", "interleave"),
     *("schedule", "sequence_parallel", "expert_tensor", "shard_group", "sharding"),
 )
+_REMEDIES = {
+    "document_length": "leave this run out",
+    "node": "name it, as in `--given gpu=H100`, or the cluster with `--spec`",
+    "vocab": "give the whole log of rank 0, or add `--vocab-size` to a copy of the script",
+}
 
 
 @dataclass(frozen=True)
@@ -110,8 +115,7 @@ def measured_run(run: Run, node: Node | None, gpu: str | None) -> tuple[Measured
     own = own_run(replace(run, gpu=gpu or run.gpu), node)
     errors = [replace(each, severity="error") for each in own.warnings if each.code == "no-iteration"]
     for name, (span, why) in own.unknown.items():
-        remedy = "leave this run out" if name == "document_length" else "give the launch script or the config too"
-        remedy = "name it, as in `--given gpu=H100`, or the cluster with `--spec`" if name == "node" else remedy
+        remedy = _REMEDIES.get(name, "give the launch script or the config too")
         errors.append(Diagnostic("bad-run", f"a fit needs the run's `{name}`, and {why}", span or run.span, remedy))
     if not run.measured.step_time and not errors:
         errors.append(Diagnostic("no-iteration", "no file gives a step's time", run.span, "give the run's log too"))

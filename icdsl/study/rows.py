@@ -29,7 +29,8 @@ def judged(row: Row, design: Study | None, goals: Sequence[Goal]) -> Row:
         if failed := list(judge(design, row.metrics)):
             code, reason = failed[0].code, "; ".join(finding.message for finding in failed)
         elif lacking := [goal.metric for goal in goals if goal.metric not in row.metrics]:
-            code, reason = "objective-unmeasured", f"this answer has no figure for `{lacking[0]}`"
+            meaning = design.METRICS[lacking[0]].help.rstrip(".")
+            code, reason = "objective-unmeasured", f"this answer has no figure for `{lacking[0]}` ({meaning})"
     return replace(row, verified=row.verified and code is None, code=code, reason=reason)
 
 

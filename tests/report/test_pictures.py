@@ -256,6 +256,18 @@ def test_a_study_opens_with_its_best_design_and_its_lead():
     assert report.sections[1].table.rows[0][0] == "in all"
 
 
+@pytest.mark.parametrize("smaller_is_infeasible", [False, True])
+def test_a_study_says_that_the_best_may_lie_beyond_only_what_it_tried(smaller_is_infeasible):
+    points = [
+        {"params": {"n": n}, "status": "optimal", "verified": True, "rank": n, "metrics": {"step_time": n}}
+        for n in (1, 2, 3)
+    ]
+    points += [{"params": {"n": 0}, "status": "infeasible", "verified": False}] * smaller_is_infeasible
+    details = {"asked": "segment", "objectives": [{"metric": "step_time", "sense": "minimize"}]}
+    report = sheet("s", Answer(question="study", status="done", plan={"points": points}, details=details))
+    assert ("may lie beyond" in " ".join(report.margins)) != smaller_is_infeasible
+
+
 @pytest.mark.parametrize(("second", "said"), [(1.05, "1 other design lies within"), (1.5, "Its lead is larger than")])
 def test_a_study_says_whether_its_lead_is_within_the_error(second, said):
     points = [

@@ -35,7 +35,7 @@ def headline(answer: Answer) -> str:
 
 
 def assurance(answer: Answer) -> Iterator[str]:
-    goals, (_, ranked) = _goals(answer), _rows(answer)
+    goals, (rows, ranked) = _goals(answer), _rows(answer)
     if not ranked or not goals:
         return
     if _hardware(answer, ranked):
@@ -43,7 +43,7 @@ def assurance(answer: Answer) -> Iterator[str]:
     said = list(winner.margins(answer, ranked, goals))
     if len(goals) > 1:
         said.append(f"{counted(sum(row.pareto for row in ranked), 'design is', 'designs are')} on the Pareto front.")
-    yield from filter(None, (" ".join(said), " ".join(winner.doubts(answer, ranked, goals[0]))))
+    yield from filter(None, (" ".join(said), " ".join(winner.doubts(answer, rows, ranked, goals[0]))))
 
 
 def _has(answer: Answer, row: Row, goals: Sequence[Goal]) -> str:

@@ -43,7 +43,7 @@ def margins(answer: Answer, ranked: Sequence[Row], goals: Sequence[Goal]) -> Ite
             yield f"Against {name} ({params.listed(answer, differing)}), its {said}."
 
 
-def doubts(answer: Answer, ranked: Sequence[Row], goal: Goal) -> Iterator[str]:
+def doubts(answer: Answer, rows: Sequence[Row], ranked: Sequence[Row], goal: Goal) -> Iterator[str]:
     best, others = ranked[0], ranked[1:]
     if others and goal.metric not in _COUNTED and (error := _error(answer, goal)):
         within = f"the error of a prediction, which is about {figure(round(error, 2), SHARE)}"
@@ -56,10 +56,10 @@ def doubts(answer: Answer, ranked: Sequence[Row], goal: Goal) -> Iterator[str]:
     if unproved := sum(high * (1 - gap) < low < high for (low, high), gap in ends):
         yield f"For {counted(unproved, 'other design')}, the gap is wider than this lead, so a better plan may exist."
     for name, value in best.params.items():
-        tried = {row.params[name] for row in ranked if params.is_number(row.params[name])}
+        tried = {row.params[name] for row in rows if row.status != "unknown" and params.is_number(row.params[name])}
         if len(tried) > 2 and params.is_number(value) and value in (min(tried), max(tried)):
             end = "smallest" if value == min(tried) else "largest"
-            yield f"Its `{name}` is the {end} of the accepted designs, so the best may lie beyond."
+            yield f"Its `{name}` is the {end} that was planned, so the best may lie beyond."
     if any("`scatter" in each for each in answer.assumptions):
         yield "The job is taken to have whole leaves to itself. If the cluster will be shared, vary `scatter` too."
     if goal.dimension in (MONEY, MONEY_RATE) and any("std.prices" in each for each in answer.assumptions):

@@ -77,7 +77,8 @@ def explain(search: Search, lean: Leanest) -> Iterator[Finding]:
         allowed = f"the {show(limit, BYTES)} that `require` allows"
     else:
         allowed = f"the {show(capacity, BYTES)} that {'it' if len(problem.pools) == 1 else 'the smallest'} has"
-        allowed += f" less the reserve of {problem.reserve:.0%}" * (limit < capacity)
+        if limit < capacity:
+            allowed = f"the {show(limit, BYTES)} that a reserve of {problem.reserve:.0%} leaves of {allowed}"
     short = math.ceil(lean.memory - limit)
     needs = f"the leanest needs {show(lean.memory, BYTES)} on a device, {show(short, BYTES)} ({short} bytes)"
     if short > 0 or not lean.host_excess:

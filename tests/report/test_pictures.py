@@ -10,12 +10,14 @@ from report.samples import every_kind, sections
 import icdsl
 from icdsl.answer import Answer, Baseline, Finding, Objective, Result
 from icdsl.base.units import BYTES, MONEY_RATE, NUMBER, TIME
+from icdsl.questions.segment.details import TimelineBar
 from icdsl.report.charts import Axis, Bar, Chart, Plot, Point, Series
 from icdsl.report.output.axes import scales
 from icdsl.report.output.drawing import draw
 from icdsl.report.output.drawing.markup import WIDTH
 from icdsl.report.output.pages import page
 from icdsl.report.output.text_charts import as_text
+from icdsl.report.sections.segment import pipeline_charts
 from icdsl.report.sheet import sheet
 
 FILLED = "Nodes filled by job"
@@ -278,3 +280,10 @@ def test_a_study_says_whether_its_lead_is_within_the_error(second, said):
     answer = Answer(question="study", status="done", plan={"points": points}, details=details)
     doubts = sheet("s", replace(answer, ranges={"step_time": (0.9, 1.1)})).margins[1]
     assert said in doubts and "about 10 %" in doubts
+
+
+@pytest.mark.parametrize(("count", "kinds"), [(20, {"forward", "backward"}), (1000, {"steady"})])
+def test_passes_too_fine_to_tell_apart_are_drawn_as_steady(count, kinds):
+    passes = [TimelineBar(0, ("forward", "backward")[at % 2], at, at + 1) for at in range(count)]
+    ((_, bars),) = next(pipeline_charts(passes)).chart.rows
+    assert {bar.kind for bar in bars} == kinds

@@ -29,6 +29,8 @@ from icdsl.report.parts import ABSENT, MOST_ROWS, Section, Table, assignments, c
 _PASSES = ("forward", "backward", "closing")
 #: So many passes of one stage fit across a chart, each wide enough to be seen.
 _PASSES_TOLD_APART = 100
+#: Of a step, a few pixels.
+_FINEST_PASS = 3e-3
 _WHOLE_RUN = ("checkpoint_interval", "goodput", "training_time", "training_cost", "training_energy")
 #: The curve of cost against time goes as far as this many times the plan's own time.
 _LONGEST_DRAWN = 8
@@ -213,15 +215,24 @@ def pipeline_charts(passes: Sequence[TimelineBar]) -> Iterator[Section]:
         bars.setdefault(each.stage, []).append(Bar(each.kind, each.start, each.finish))
     shown, remark = _sample(max(bars) + 1)
     rows = [(f"stage {stage}", bars.get(stage, [])) for stage in shown]
-    kinds = list(dict.fromkeys([*_PASSES, *(each.kind for each in passes)]))
+    finest = _FINEST_PASS * max(each.finish for each in passes)
+    whole = [(label, list(_steadied(own, finest))) for label, own in rows]
+    kinds = list(dict.fromkeys([*_PASSES, *(bar.kind for _, own in whole for bar in own)]))
     note = "One simulated step, with gaps where a stage is idle. Closing is the gradients' exchange and the update."
     steady = " Steady stands for many passes, forward and backward in turn." * ("steady" in kinds)
-    yield Section("Pipeline", chart=Chart(TIME, rows, kinds), note=note + steady + remark)
+    yield Section("Pipeline", chart=Chart(TIME, whole, kinds), note=note + steady + remark)
     first = bars[min(bars)]
     if len(first) > 2 * _PASSES_TOLD_APART:
         end = first[_PASSES_TOLD_APART].start
         early = [(label, [b._replace(end=min(b.end, end)) for b in own if b.start < end]) for label, own in rows]
         yield Section("The pipeline's start", chart=Chart(TIME, early, kinds), note="The same step, enlarged.")
+
+
+def _steadied(bars: Sequence[Bar], finest: float) -> Iterator[Bar]:
+    """Where passes alternate too finely to be drawn, one kind would hide the other."""
+    for at, bar in enumerate(bars):
+        fine = {each.kind for each in bars[max(0, at - 1) : at + 2] if each.end - each.start < finest}
+        yield bar._replace(kind="steady") if fine >= {"forward", "backward"} and bar.kind in fine else bar
 
 
 def memory(stages: Sequence[StageStep], limits: Mapping[float, str]) -> Section:

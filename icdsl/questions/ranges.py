@@ -57,7 +57,9 @@ class Conditions:
     @cached_property
     def unmeasured(self) -> tuple[str, ...]:
         """What no measured run has."""
-        return (*self._new_platform, *self._new_features)
+        elsewhere = self._measured("features", None)
+        features = (f"`{self._stack}` with " * (each in elsewhere) + each for each in self._new_features)
+        return (*self._new_platform, *features)
 
     @cached_property
     def ratios(self) -> dict[str, Range]:

@@ -300,7 +300,7 @@ def _groups(
     problem: Problem, plan: Plan, exact: bool, should_stop: _Stop
 ) -> tuple[tuple[ReplicaGroup, ...], "Run | None"]:
     """With the run of those that span scale-up domains. The others have no link in common, so one stands for all."""
-    alike, domains = list(_alike(problem, plan)), problem.network.topology.device_domain
+    alike, domains = list(alike_replicas(problem, plan)), problem.network.topology.device_domain
     layouts, run = [layout_of(members[0]) for members, _, _ in alike], None
     wide = [index for index, (_, ranks, _) in enumerate(alike) if np.ptp(domains[ranks[0]])]
     links = {
@@ -330,7 +330,7 @@ def _group(
     return ReplicaGroup(members, ranks, pool, replica, held, rate, took, token_time, peak_memory, queue, straddles)
 
 
-def _alike(problem: Problem, plan: Plan) -> Iterator[tuple[tuple[PlacedReplica, ...], Ints, bool]]:
+def alike_replicas(problem: Problem, plan: Plan) -> Iterator[tuple[tuple[PlacedReplica, ...], Ints, bool]]:
     """Replicas with the same decisions, pool and borders between domains; their devices; and whether they straddle."""
     numbers, pool_of, domains = problem.numbers, problem.pool_of, problem.network.topology.device_domain
     decided = defaultdict[object, list[PlacedReplica]](list)
@@ -353,7 +353,7 @@ def _capacity(groups: Sequence[ReplicaGroup], *roles: str) -> float:
     return sum(group.rate * len(group.members) for group in groups if group.role in roles)
 
 
-def endpoints(groups: Sequence[ReplicaGroup], role: str, rate: float) -> "list[Endpoint]":
+def _endpoints(groups: Sequence[ReplicaGroup], role: str, rate: float) -> "list[Endpoint]":
     """A role shares the requests among its replicas in proportion to what they can take."""
     from icdsl.questions.serve.traffic.kv_cache import Endpoint
 
@@ -366,7 +366,8 @@ def _transfers(
 ) -> "Transfers":
     from icdsl.questions.serve.traffic.kv_cache import simulate
 
-    return simulate(problem, endpoints(groups, "prefill", rate), endpoints(groups, "decode", rate), exact, should_stop)
+    senders, receivers = (_endpoints(groups, role, rate) for role in ("prefill", "decode"))
+    return simulate(problem, senders, receivers, exact, should_stop)
 
 
 def _first_token(groups: Sequence[ReplicaGroup], rate: float, transfers: "Transfers") -> dict[str, float]:

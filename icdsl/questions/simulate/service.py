@@ -10,7 +10,6 @@ from icdsl.answer import Answer
 from icdsl.base.arrays import Ints
 from icdsl.base.codec import decode
 from icdsl.collectives import Network
-from icdsl.questions.serve.measure import measure
 from icdsl.questions.serve.plan import Plan
 from icdsl.questions.serve.problem import problem_of
 from icdsl.questions.serve.steady_traffic import streams
@@ -33,8 +32,8 @@ class Bursts(NamedTuple):
 class Service:
     def __init__(self, name: str, question: Serve, answer: Answer, cluster: Cluster, network: Network) -> None:
         self.name, self._network = name, network
-        figures = measure(problem_of(replace(question, on=cluster)), decode(answer.plan, Plan, "plan"))
-        self._streams = streams(figures, network)
+        problem, plan = problem_of(replace(question, on=cluster)), decode(answer.plan, Plan, "plan")
+        self._streams = streams(problem, plan, answer.metrics["requests_per_second"], network)
 
     def add_to(self, workload: Workload, seconds: float) -> Bursts:
         """An interval's bytes wait for those of the one before."""

@@ -52,6 +52,15 @@ def test_a_column_may_name_its_unit(read):
     assert read("Arrival (ms),ISL,OSL\n0,1,1\n250,1,1\n").arrivals.tolist() == [0, 0.25]
 
 
+def test_only_mooncakes_own_names_and_format_mean_milliseconds(read):
+    line = '{{"timestamp": {}, "{}": 1, "output_length": 1}}\n'.format
+    for prompt, seconds in (("input_length", 0.25), ("prompt_tokens", 250)):
+        assert read(line(0, prompt) + line(250, prompt)).arrivals.tolist() == [0, seconds]
+    assert read(line(1.7e9, "input_length") + line(1.7e9 + 2, "input_length")).arrivals.tolist() == [0, 2]
+    with pytest.raises(SpecError, match="seconds, or Mooncake's milliseconds"):
+        read("timestamp,input_length,output_length\n0,1,1\n250,1,1\n")
+
+
 def test_burstgpts_failed_requests_are_counted_and_left_out(read):
     header = "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
     trace = read(f"{header}2,GPT-4,9,0,9,API log\n5,ChatGPT,40,8,48,API log\n45,GPT-4,100,23,123,Conversation log\n")

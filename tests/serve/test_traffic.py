@@ -108,6 +108,13 @@ def test_a_cheapest_plan_takes_the_fewest_nodes_and_shares_its_requests():
         assert shares == pytest.approx([1 / len(shares)] * len(shares))
 
 
+def test_a_trace_of_lengths_alone_arrives_at_random(tmp_path):
+    (path := tmp_path / "lengths.csv").write_text("time,prompt,output\n" + "0,2000,200\n" * 2000)
+    untimed = ask(f"{TOGETHER}replicas = 1, " + at(5, f'trace = "{path.as_posix()}"'), lengths="")
+    poisson = ask(f"{TOGETHER}replicas = 1, " + at(5))
+    assert untimed.metrics["first_token_time"] == pytest.approx(poisson.metrics["first_token_time"], rel=0.1)
+
+
 def test_a_callers_constraint_joins_the_milp_of_a_rate():
     formulation = icdsl.formulate(icdsl.loads(text(TOGETHER + at(20))), "q")
     formulation.problem += sum(formulation.decisions["replicas"]) >= 5

@@ -8,8 +8,8 @@ import numpy as np
 
 from icdsl.base.arrays import Floats
 
-#: Times since 1970 show their unit by their size: seconds pass the first of these only in the year 5138.
-_EPOCHS = ((1e17, 1e-9), (1e14, 1e-6), (1e11, 1e-3))
+#: Times since 1970 show their unit by their size: seconds lie between 1e9 and 1e11 from 2001 to 5138.
+_EPOCHS = ((1e17, 1e-9), (1e14, 1e-6), (1e11, 1e-3), (1e9, 1))
 #: A spreadsheet numbers the days from 2015 to 2050 so.
 _SPREADSHEET_DAYS = 42_005, 54_789
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
@@ -28,12 +28,14 @@ class BadTime(ValueError):
         self.index, self.problem, self.remedy = index, problem, remedy
 
 
-def from_numbers(numbers: Floats, unit: float | None, usual: float) -> Floats:
-    """`unit` is the one that the file states, and `usual` that of its format."""
+def from_numbers(numbers: Floats, unit: float | None, usual: float | None) -> Floats:
+    """`unit` is the one that the file states, and `usual` that of its format, if that is known."""
     first, last = numbers.min(), numbers.max()
     if unit is None and _SPREADSHEET_DAYS[0] < first < last < min(first + 366, _SPREADSHEET_DAYS[1]) and first % 1:
         raise BadTime(0, "could be seconds, or a spreadsheet's days", "name the column `time_s` or `time_days`")
     unit = unit or next((each for least, each in _EPOCHS if first > least), usual)
+    if unit is None:
+        raise BadTime(0, "could be seconds, or Mooncake's milliseconds", "name the column `time_s` or `time_ms`")
     return np.asarray(((numbers - first) * unit).round(6))
 
 

@@ -113,9 +113,7 @@ def _trace(text: str, file: str) -> Trace:
     if not columns.lines:
         columns.refuse(1, "the trace has no request")
     prompts, outputs, lines = _lengths(columns, "prompt"), _lengths(columns, "output"), np.array(columns.lines)
-    # Mooncake's times are in milliseconds.
-    mooncake = columns.titles["time"].lower() == "timestamp" and (is_json or "hash_ids" in columns.titles)
-    arrivals = _arrivals(columns, 1e-3 if mooncake else 1)
+    arrivals = _arrivals(columns, _usual_unit(columns, is_json))
     # Requests that arrive together get an order that depends neither on the file's nor on their sizes.
     order = np.lexsort((outputs, prompts, (40_503 * prompts + 30_011 * outputs) % 65_521, arrivals))
     if len(empty := np.flatnonzero(prompts * outputs == 0)):
@@ -172,7 +170,8 @@ def _name(columns: _Columns, titles: list[str], line: int) -> None:
                 columns.refuse(line, f"`{named[name]}` and `{title}` could both be the `{name}`", "rename one")
             named[name] = title
     for name in (each for each in _REQUIRED if each not in named):
-        columns.refuse(line, f"the trace gives no `{name}`", f"it has {', '.join(titles)[:200]}")
+        hint = "; for lengths alone, add a `time` of 0 and give `per_second`" * (name == "time")
+        columns.refuse(line, f"the trace gives no `{name}`", f"it has {', '.join(titles)[:200]}{hint}")
     if named["time"] != columns.titles.get("time", named["time"]):
         columns.refuse(line, f"this request has `{named['time']}`, and those before it `{columns.titles['time']}`")
     columns.titles |= named
@@ -205,7 +204,15 @@ def _lengths(columns: _Columns, name: str) -> Ints:
     return lengths.astype(np.int64)
 
 
-def _arrivals(columns: _Columns, usual: float) -> Floats:
+def _usual_unit(columns: _Columns, is_json: bool) -> float | None:
+    """Mooncake's times are in milliseconds. A table with its names and no `hash_ids` may be a copy of it, or not."""
+    time, prompt = (column_name(columns.titles[name]) for name in ("time", "prompt"))
+    if time != "timestamp" or not (prompt == "input_length" or "hash_ids" in columns.titles):
+        return 1
+    return 1e-3 if is_json or "hash_ids" in columns.titles else None
+
+
+def _arrivals(columns: _Columns, usual: float | None) -> Floats:
     cells = columns.cells["time"]
     try:
         if re.search(r":|\w[-/]\w+[-/]|\d\.\d+\.\d{4}|\dT\d|[a-zA-Z]{3} \d", cells[0]):

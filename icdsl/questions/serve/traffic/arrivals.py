@@ -60,13 +60,16 @@ def _at_unit_rate(demand: Demand, warm_up: int, excerpt: bool) -> Stretch:
 def _period(demand: Demand, least: int) -> tuple[Floats, Ints, Ints]:
     """Each request's time since the one before, at a mean of 1, and its lengths."""
     if trace := demand.trace:
+        prompts, outputs = trace.prompts, trace.outputs
+    else:
+        totals = np.arange(max(POISSON_REQUESTS, least) + 1)
+        prompts, outputs = (np.diff(np.rint(mean * totals)).astype(np.int64) for mean in (demand.prompt, demand.output))
+    if trace and trace.arrivals[-1]:
         gaps = np.diff(trace.arrivals, prepend=0)
-        gaps[0] = gaps[1:].mean() if trace.arrivals[-1] else 1
-        return gaps / gaps.mean(), trace.prompts, trace.outputs
-    count = max(POISSON_REQUESTS, least)
-    gaps = np.random.default_rng(0).exponential(size=count)
-    prompts, outputs = (np.diff(np.rint(mean * np.arange(count + 1))) for mean in (demand.prompt, demand.output))
-    return gaps / gaps.mean(), prompts.astype(np.int64), outputs.astype(np.int64)
+        gaps[0] = gaps[1:].mean()
+    else:
+        gaps = np.random.default_rng(0).exponential(size=len(prompts))
+    return gaps / gaps.mean(), prompts, outputs
 
 
 def _windows(gaps: Floats, prompts: Ints) -> Ints:

@@ -43,11 +43,12 @@ def answer_to(
     answer = _evaluated(planner, answer, options, budget, saved=False)
     if budget.timed_out and answer.status != "infeasible":
         answer = replace(answer, stopped=stopped(budget, finished=False))
-    if isinstance(found, Infeasible) or found.out_of_reach or not _has_errors(answer):
+    if isinstance(found, Infeasible) or found.out_of_reach:
         return answer
+    if not any(each.keeps_limits for each in found.candidates):
+        answer = replace(answer, status="unknown")
     # The search was cut short of a plan that keeps the rules, or the simulation was.
-    status = answer.status if any(each.keeps_limits for each in found.candidates) else "unknown"
-    return replace(answer, status=status, stopped=budget.interrupted or answer.stopped)
+    return replace(answer, stopped=budget.interrupted or answer.stopped) if _has_errors(answer) else answer
 
 
 def verify(

@@ -106,9 +106,10 @@ def test_a_plan_that_the_network_makes_late_is_slowed_down():
 
 
 def test_a_tight_limit_keeps_a_plan_under_one_leaf():
-    body = "disaggregate = true, require a: first_token_time <= 0.56 s"
-    answer = ask(body, boxes(8, 25, spine(4)), lengths="prompt = 8192, output = 50")
+    body, lengths = "disaggregate = true, require a: first_token_time <= ", "prompt = 8192, output = 50"
+    answer, late = (ask(body + limit, boxes(8, 25, spine(4)), lengths=lengths) for limit in ("0.56 s", "0.5 s"))
     assert answer.verified and answer.metrics["devices"] <= 4
+    assert late.status == "unknown" and codes(late, "error") == {"requirement-failed"}
 
 
 def test_a_plan_that_the_network_caps_gives_way_to_more_receivers():

@@ -54,7 +54,8 @@ class PlacedMix:
 
     @property
     def candidate(self) -> Candidate[Plan]:
-        return Candidate(self.plan, abs(self.value), _SIZED_METHOD if self.measured.open_loop else _METHOD)
+        method = _SIZED_METHOD if self.measured.open_loop else _METHOD
+        return Candidate(self.plan, abs(self.value), method, keeps_limits=not self.excess)
 
     @property
     def simulation(self) -> Simulated:

@@ -100,7 +100,7 @@ def test_memory_is_as_sure_as_the_stack_s_was_measured(usual):
 def test_serving():
     plain, piped, alone = ask(serving()), ask(serving(pipeline=2)), ask(serving(concurrency=1))
     assert set(plain.ranges) == {"token_time", "first_token_time", "tokens_per_second", "peak_memory"}
-    assert not unmeasured(plain) and "a pipeline in serving" in unmeasured(piped)
+    assert not unmeasured(plain) and "has a pipeline in serving" in unmeasured(piped)
     assert width(piped, "token_time") > width(plain, "token_time")
     assert width(piped, "peak_memory") == pytest.approx(width(plain, "peak_memory"))
     assert width(alone, "first_token_time") < width(plain, "first_token_time")

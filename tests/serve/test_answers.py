@@ -1,7 +1,6 @@
 """What each field and each limit does to an answer."""
 
 import json
-import re
 from pathlib import Path
 
 import pytest
@@ -113,9 +112,10 @@ def test_a_replica_on_several_nodes_stays_in_its_rack():
 
 def test_the_baseline_and_the_curve():
     answer = ask("parallel { pipeline = 1 }, require a: token_time <= 30 ms", model="std.llama3_70b")
-    split = re.search(r"tensor = (\d+)", answer.baseline.name)[1]
-    alone = f"parallel {{ tensor = {split}, pipeline = 1 }}, disaggregate = false, require a: token_time <= 30 ms"
-    assert answer.baseline.value == pytest.approx(ask(alone, model="std.llama3_70b").objective.value)
+    alone = "parallel {{ tensor = {}, pipeline = 1 }}, disaggregate = false, require a: token_time <= 30 ms"
+    swept = {size: ask(alone.format(size), model="std.llama3_70b").objective.value for size in (2, 4, 8)}
+    assert answer.baseline.value == pytest.approx(max(swept.values())) and answer.baseline.value > 2 * swept[2]
+    assert answer.baseline.name == f"replicas of tensor = {max(swept, key=swept.get)}"
     assert answer.objective.value >= answer.baseline.value
     (chosen,) = [each for each in answer.details["curve"] if each["chosen"]]
     for name in ("token_time", "tokens_per_second_per_device", "cost_per_million_tokens"):

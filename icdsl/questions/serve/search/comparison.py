@@ -3,16 +3,18 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby, islice
+from itertools import groupby
 
 import numpy as np
 
 from icdsl.answer import Baseline, Finding
+from icdsl.base.arrays import Bools
 from icdsl.base.units import HOURLY, SHARE, show
 from icdsl.questions.planner import Comparison
 from icdsl.questions.serve.details import CurvePoint
+from icdsl.questions.serve.pools import NodePool
 from icdsl.questions.serve.problem import MetricLimits
-from icdsl.questions.serve.search.candidates import PriceTable
+from icdsl.questions.serve.search.candidates import PriceTable, ReplicaType
 from icdsl.questions.serve.search.compatible import CompatibleReplicas, colocated_sets, compatible_sets
 from icdsl.questions.serve.search.corrections import PlacedMix, simulated_mix
 from icdsl.questions.serve.search.formulation import Mix
@@ -22,18 +24,26 @@ from icdsl.questions.serve.space import modes
 #: Limits on TPOT for which the curve has a plan, and how near to the best each is.
 POINTS = 12
 _CURVE_GAP = 0.01
-#: Splits that are tried for the baseline, if the smaller ones cannot meet a demand or a budget.
-MOST_SPLITS = 12
+#: The baseline's sweep goes up to replicas of so many devices: two usual nodes.
+_SWEPT_DEVICES = 16
+
+
+def swept(kinds: Sequence[ReplicaType]) -> Bools:
+    """Of the splits that fit, those that the baseline tries: on each pool, the small ones with the fewest stages."""
+    least: dict[NodePool, tuple[int, int]] = {}
+    ranks = [(layout.pipeline, max(layout.devices, _SWEPT_DEVICES)) for _, layout in kinds]
+    for (pool, _), rank in zip(kinds, ranks, strict=True):
+        least[pool] = min(rank, least.get(pool, rank))
+    return np.array([rank == least[pool] for (pool, _), rank in zip(kinds, ranks, strict=True)], bool)
 
 
 def baseline(search: MixSearch, limits: MetricLimits, earlier: Sequence[PlacedMix], exact: bool) -> PlacedMix | None:
-    """The smallest tensor split that fits and keeps the limits, on each pool, at its best concurrency."""
-    for sets in islice(_repeated(search.tables.both, limits), MOST_SPLITS):
-        if same := next((each for each in earlier if [each.mix.compatible] == sets), None):
-            return same
-        if mix := search.best_of(sets, limits).mix:
-            return simulated_mix(search, mix, limits, exact, earlier)
-    return None
+    """What a sweep of splits and concurrency finds: the best on each pool, repeated."""
+    table = search.tables.both
+    allowed = table.within(limits, "first_token_time", "token_time", "peak_memory")
+    allowed &= swept(table.kinds)[table.kind]
+    mix = search.best_of(list(_repeated(table, allowed)), limits).mix
+    return simulated_mix(search, mix, limits, exact, earlier) if mix else None
 
 
 def against(placed: PlacedMix | None, chosen: PlacedMix, gap: float) -> Comparison:
@@ -48,7 +58,7 @@ def against(placed: PlacedMix | None, chosen: PlacedMix, gap: float) -> Comparis
         for each in (replica.layout for replica in placed.mix.counts)
     )
     theirs = Baseline(f"replicas of {' and '.join(splits)}", abs(placed.value), abs(placed.simulated))
-    if placed.excess and placed is not chosen:
+    if placed.excess and placed.plan != chosen.plan:
         message = "the baseline misses a limit when it is placed and simulated"
         return Comparison(theirs, [Finding("note", "against-baseline", message)])
     if placed.simulated >= chosen.simulated - gap * abs(chosen.simulated):
@@ -58,13 +68,16 @@ def against(placed: PlacedMix | None, chosen: PlacedMix, gap: float) -> Comparis
     return Comparison(theirs, [Finding("warning", "against-baseline", message)])
 
 
-def _repeated(table: PriceTable, limits: MetricLimits) -> Iterator[list[CompatibleReplicas]]:
-    """One split on each pool, from the smallest that keeps the latencies upwards."""
-    allowed = table.within(limits, "first_token_time", "token_time", "peak_memory")
-    by_pool = [list(own) for _, own in groupby(np.unique(table.kind[allowed]), lambda kind: table.kinds[kind].pool)]
+def _repeated(table: PriceTable, allowed: Bools) -> Iterator[CompatibleReplicas]:
+    """One split on each pool, from the one with the highest rate on all of the pool downwards."""
+    rates = np.zeros(len(table.kinds))
+    np.maximum.at(rates, table.kind[allowed], table.rows["rate"][allowed])
+    rates *= [pool.copies(layout) for pool, layout in table.kinds]
+    pools = groupby(np.flatnonzero(rates).tolist(), lambda kind: table.kinds[kind].pool)
+    by_pool = [sorted(own, key=lambda kind: -rates[kind]) for _, own in pools]
     for rank in range(max(map(len, by_pool), default=0)):
         kinds = [own[min(rank, len(own) - 1)] for own in by_pool]
-        yield colocated_sets(table, allowed & np.isin(table.kind, kinds))
+        yield from colocated_sets(table, allowed & np.isin(table.kind, kinds))
 
 
 def curve(search: MixSearch, limits: MetricLimits, chosen: PlacedMix) -> tuple[CurvePoint, ...]:

@@ -18,7 +18,7 @@ from icdsl.cost.serving.replica import Role
 from icdsl.questions.serve.engines import transfer_refusals
 from icdsl.questions.serve.problem import MetricLimits, Problem
 from icdsl.questions.serve.search.candidates import PricedReplica, PriceTable, ReplicaType
-from icdsl.questions.serve.search.comparison import MOST_SPLITS
+from icdsl.questions.serve.search.comparison import swept
 from icdsl.questions.serve.search.compatible import CompatibleReplicas
 from icdsl.questions.serve.search.corrections import PlacedMix, simulated_mix
 from icdsl.questions.serve.search.mixes import TIE, MixSearch
@@ -98,8 +98,19 @@ class FleetSearch:
     def cheapest(self, disaggregated: bool, pipelined: bool, below: float = math.inf) -> PlacedMix | None:
         """The best plan that is accepted and has a value below that, among those with a pipeline or those without."""
         roles = [self.sizings(role) for role in (("prefill", "decode") if disaggregated else ("both",))]
-        untried, best = self._allowed(roles, pipelined), None
-        goal = self.problem.goal
+        return self._cheapest_of(roles, self._allowed(roles, pipelined), pipelined, below)
+
+    def baseline(self) -> PlacedMix | None:
+        """The best of the small splits, repeated."""
+        sizings = self.sizings("both")
+        tried = swept([ReplicaType(each.candidate.pool, each.candidate.layout) for each in sizings])
+        pipelined = all(each.candidate.layout.pipeline > 1 for each in sizings)
+        return self._cheapest_of([sizings], tried, pipelined, math.inf)
+
+    def _cheapest_of(
+        self, roles: Sequence[Sequence[Sizing]], untried: Bools, pipelined: bool, below: float
+    ) -> PlacedMix | None:
+        goal, best = self.problem.goal, None
         below = min(below, self.limits.most(goal) / Serve.METRICS[goal].unit * (1 + 4 * TIE))
         for _ in range(_MOST_CHOICES):
             if not (places := self._next_choice(roles, untried, below, self._devices)):
@@ -113,14 +124,6 @@ class FleetSearch:
         else:
             self.gave_up = True
         return best
-
-    def baseline(self) -> PlacedMix | None:
-        """The smallest split that can keep the limits, repeated."""
-        for sizing in self.sizings("both")[:MOST_SPLITS]:
-            self._size(sizing)
-            if sizing.enough and (placed := self._settled([sizing], math.inf)):
-                return placed
-        return None
 
     def sizings(self, role: Role) -> list[Sizing]:
         if role not in self._sizings:
@@ -186,10 +189,6 @@ class FleetSearch:
 
     def _value(self, sizing: Sizing) -> float:
         return sizing.least * self.search.expense(sizing.candidate) if sizing.least <= sizing.most else math.inf
-
-    def _size(self, sizing: Sizing) -> None:
-        while sizing.is_open and not self.search.budget.stopped:
-            self._probe(sizing, sizing.next_count)
 
     def _with_other_pools(
         self, chosen: Sequence[Sizing], roles: Sequence[Sequence[Sizing]], pipelined: bool

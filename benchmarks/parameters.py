@@ -110,7 +110,7 @@ def compare(label: str, values: Config) -> str:
         count = ours(values)
     except SpecError as error:
         if label.endswith(("defaults", ".json")):
-            lacking = "" if values["model_type"] in transformers.CONFIG_MAPPING else "; transformers lacks it too"
+            lacking = "" if values.get("model_type") in transformers.CONFIG_MAPPING else "; transformers lacks it too"
             reason = next(each.message for each in error.diagnostics if each.severity == "error")
             print(f"{label}: {reason}{lacking}")
         return "refused by icdsl"

@@ -4,8 +4,8 @@ A matrix multiplication computes whole tiles, so a ragged one computes padding, 
 its last wave. It moves its operands meanwhile, but not perfectly: it takes the root of the sum of the two times'
 squares. The host launches kernels beside the device, and holds it up only when they are short.
 
-`benchmarks/kernels.py` fits each device's constants to measured kernels. The model knows no cache, so it is too slow
-for operands that stay in one, and it does not know which shapes a library happens to serve badly.
+`benchmarks/kernel_times.py` fits each device's constants to measured kernels. The model knows no cache, so it is too
+slow for operands that stay in one, and it does not know which shapes a library happens to serve badly.
 """
 
 from dataclasses import dataclass, replace

@@ -1,6 +1,6 @@
 """Predicted against measured kernels, by GPU.
 
-    python benchmarks/kernels.py KERNELS
+    python benchmarks/kernel_times.py KERNELS
 
 KERNELS is a folder with gemm.csv, experts.csv and attention.csv: forward times under TensorRT-LLM, from the tables of
 github.com/ai-dynamo/aiconfigurator at 095f58a. This fits the devices' constants and prints them beside the catalogue's.

@@ -49,6 +49,13 @@ def run_pods(items, folder, names=None):
     return found
 
 
+def test_megatron_saves_at_the_answers_checkpoint_interval():
+    saved = placed({"gpu1": 4})
+    reliable = replace(saved, metrics={"step_time": 2.0, "checkpoint_interval": 967.3})
+    assert "--save-interval 484 " in icdsl.export(reliable, "slurm")
+    assert "--save-interval 500 " in icdsl.export(saved, "slurm")
+
+
 def test_named_nodes_take_the_plans_ranks_whatever_slurms_order(tmp_path):
     hosts = {"partitions": ['a "b" $(c)'], "resource": "gpu:h100"}
     script = icdsl.export(placed({"gpu9": 4, "gpu2": 4, "gpu3": 2}, hosts=hosts), "slurm")

@@ -22,8 +22,10 @@ _PREPROCESSED = {"DATA": "the prefix of the .bin and .idx of a data set", **_TOK
 _OWN_SCRIPT = {"SCRIPT": "your training script"}
 _PRETRAIN_GPT = """"$MEGATRON/pretrain_gpt.py" "${MEGATRON_ARGS[@]}" \\
   --data-path "$DATA" --split 1,0,0 --tokenizer-type HuggingFaceTokenizer --tokenizer-model "$TOKENIZER" \\
-  --save "$OUTPUT/checkpoints" --load "$OUTPUT/checkpoints" --save-interval 500 --log-interval 10 --log-throughput \\
+  --save "$OUTPUT/checkpoints" --load "$OUTPUT/checkpoints" --save-interval %d --log-interval 10 --log-throughput \\
   --train-iters "${STEPS:-1000}" --lr 3e-4 --eval-interval "${STEPS:-1000}" --eval-iters 0"""
+#: Steps between checkpoints, for a question with no `reliability`.
+_USUAL_SAVE_INTERVAL = 500
 
 
 class Trainer(NamedTuple):
@@ -50,11 +52,17 @@ def trainer(answer: Answer, launch: Launch) -> Trainer:
         return Trainer("PyTorch", _OWN_SCRIPT, setup, '"$SCRIPT" --plan "$folder/plan.json"')
     try:
         paths = {"MEGATRON": "a checkout of Megatron-LM", **_PREPROCESSED}
-        return Trainer("Megatron-LM", paths, megatron.write(answer), _PRETRAIN_GPT)
+        return Trainer("Megatron-LM", paths, megatron.write(answer), _PRETRAIN_GPT % _save_interval(answer))
     except SpecError:
         setup = _saved("pretrain.py", megatron_bridge.write(answer))
         base = {"PRETRAINED": "the base model's Megatron checkpoint"} if launch.tuning.rank else {}
         return Trainer("Megatron Bridge", _PREPROCESSED | base, setup, '"$folder/pretrain.py"')
+
+
+def _save_interval(answer: Answer) -> int:
+    """The steps between checkpoints that the answer's `goodput` assumes."""
+    interval, step = answer.metrics.get("checkpoint_interval", 0), answer.metrics.get("step_time", 0)
+    return round(interval / step) if 0 < step <= interval < math.inf else _USUAL_SAVE_INTERVAL
 
 
 def script(launch: Launch, nodes: Nodes, trainer: Trainer) -> str:

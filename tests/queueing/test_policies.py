@@ -105,6 +105,8 @@ def test_jobs_that_never_run_are_refused_and_the_rest_go_on():
     jobs += [job("a", 8, 2, more="priority = 1"), job("late", 8, 1, more="deadline = 2 h"), job("fine", 8, 1)]
     answer = ask(spec(*jobs, nodes=2, cluster='running r { node = "n-0", devices = [0] }', policy="fifo"))
     assert refused(answer) == {"huge": "no-fit", "next": "not-eligible", "pair": "nodes-busy", "late": "deadline"}
+    reasons = {each["job"]: each["reason"] for each in answer.plan["refused"]}
+    assert "24 devices, and the nodes have 16" in reasons["huge"] and "`huge`, which cannot run" in reasons["next"]
     assert starts(answer) == {"a": 0, "fine": 2} and "jobs-refused" in {each.code for each in answer.findings}
 
 

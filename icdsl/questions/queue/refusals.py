@@ -6,6 +6,7 @@ from functools import cache
 
 from icdsl.base.wording import counted, first_few
 from icdsl.questions.allocate.plan import Refusal
+from icdsl.questions.allocate.problem import resources_of
 from icdsl.questions.queue.calendar import Calendar
 from icdsl.questions.queue.demands import Demands
 from icdsl.questions.queue.plan import Run
@@ -29,8 +30,11 @@ def refusals(demands: Demands, runs: Sequence[Run], expired: Container[str]) -> 
             cause, reason, remedy = "deadline", f"it cannot {what}", "raise its priority, or shorten its time limit"
         elif unmet or (each.after and not endless):
             blockers = unmet or [x.job for x in each.after]
-            cause, remedy = "not-eligible", "plan again when that is known"
-            reason = f"it waits for {first_few([f'`{x}`' for x in blockers], 4)}, of which no end is known"
+            cause, reason = "not-eligible", f"it waits for {first_few([f'`{x}`' for x in blockers], 4)}"
+            if any(x in done or x in problem.occupants for x in blockers):
+                reason, remedy = f"{reason}, of which no end is known", "plan again when that is known"
+            else:
+                reason, remedy = f"{reason}, which cannot run", "mend that first"
         else:
             cause, reason, remedy = (
                 "nodes-busy",
@@ -51,6 +55,9 @@ def _never_fits(demands: Demands, cls: JobClass) -> tuple[str, str, str] | None:
         return "over-quota", f"it asks for more than the quota of `{cls.job.team}`", "raise the quota"
     if idle.earliest(replace(demand, charges={}, lenders={}), 0):
         return "not-lent", "it asks for more than the domains lend", "raise `lend`"
+    wanted, there = resources_of(cls.job.tasks)[0], sum(len(host.devices) for host in demands.problem.hosts)
+    if wanted > there:
+        return "no-fit", f"it asks for {wanted:,g} devices, and the nodes have {there:,}", "ask for less, or add nodes"
     if group := next((each for each in demand.orders[0] if not each.nodes), None):
         reason = f"no node has the devices, CPUs, memory, partition and labels that its tasks `{group.tasks.name}` need"
         return "no-fit", reason, "ask for less, or add such a node"

@@ -122,3 +122,11 @@ def test_amds_gpus_get_no_backend_that_is_built_for_cuda():
     assert values(icdsl.export(ask(APART, cluster), "vllm"), "--attention-backend") == ["TRITON_ATTN"] * 2
     sparse = ask(APART + '\nprecision = "fp8"', cluster, "std.deepseek_v3_2")
     assert "sparse attention" in refusal(sparse, "vllm")
+
+
+def test_tensorrt_llm_keeps_off_amds_gpus():
+    body = "software = std.trtllm, parallel { tensor = 1, pipeline = 1 }, disaggregate = false"
+    amd = "nodes a { type = std.mi300x_platform, count = 1 }\n"
+    mixed, alone = ask(body, amd + "nodes n { type = std.dgx_h100, count = 1 }"), ask(body, amd)
+    assert {each["device"] for each in mixed.details["groups"]} == {"std.h100"}
+    assert "cannot-launch" in codes(alone, "warning") - codes(mixed)

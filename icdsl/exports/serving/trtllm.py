@@ -13,7 +13,7 @@ from icdsl.exports.serving import routers, script, vllm
 from icdsl.exports.serving.commands import DRAFT, MODEL, OPTIONS, Command
 from icdsl.exports.serving.servers import REFRESH, Deployment, Engine, Process, Server, deployment_of
 from icdsl.exports.training.launch import refuse
-from icdsl.questions.serve.engines import Refusal
+from icdsl.questions.serve.engines import Refusal, device_refusals
 
 _PORT = 8000
 #: Seconds that the router waits for a server to load its weights, and for a reply. Its defaults are three minutes.
@@ -115,8 +115,7 @@ def _free_share(deployment: Deployment, server: Server) -> float | None:
 
 def _unsupported(deployment: Deployment) -> Iterator[Refusal]:
     facts = deployment.facts
-    if facts.rocm:
-        yield "it runs on NVIDIA's GPUs alone", "plan again with `software = std.vllm` or `std.sglang`"
+    yield from device_refusals("trtllm", facts.rocm)
     if facts.cache_precision not in _CACHE_TYPES:
         yield f"it has no {facts.cache_precision} KV cache", 'plan again with `cache_precision = "bf16"` or "fp8"'
     if not all(_free_share(deployment, each) for each in deployment.servers):

@@ -14,7 +14,13 @@ from icdsl.base.units import BYTES, show
 from icdsl.cost.serving.memory import memory_of
 from icdsl.cost.serving.service import Layout, cut_blocks, layout_violation
 from icdsl.model.transformer import blocks
-from icdsl.questions.serve.engines import backend_refusals, portable_backend, replica_refusals, transfer_refusals
+from icdsl.questions.serve.engines import (
+    backend_refusals,
+    device_refusals,
+    portable_backend,
+    replica_refusals,
+    transfer_refusals,
+)
 from icdsl.questions.serve.plan import PlacedReplica, Plan
 from icdsl.questions.serve.problem import Problem
 from icdsl.questions.serve.space import Pins, choices, layout_of, layouts
@@ -50,11 +56,12 @@ def _engine(problem: Problem, plan: Replicas) -> Iterator[Finding]:
         message = f"`{engine}` cannot run this plan: {reason}; {remedy}"
         yield Finding("error" if problem.rules else "warning", "cannot-launch", message)
     cache = problem.service.cache_precision
-    older = any(problem.pool_of[problem.numbers[each.devices[0]]].lacks_fp8 for each in plan)
-    for reason, remedy in (
-        backend_refusals(portable_backend(problem.model, cache), cache, older) if engine == "vllm" else ()
-    ):
-        yield Finding("warning", "cannot-launch", f"`vllm` cannot run this plan: {reason}; {remedy}")
+    pools = {problem.pool_of[problem.numbers[each.devices[0]]] for each in plan}
+    found = [*device_refusals(engine, any(pool.device.rocm for pool in pools))]
+    if engine == "vllm":
+        found += backend_refusals(portable_backend(problem.model, cache), cache, any(pool.lacks_fp8 for pool in pools))
+    for reason, remedy in found:
+        yield Finding("warning", "cannot-launch", f"`{engine}` cannot run this plan: {reason}; {remedy}")
 
 
 def spanning(problem: Problem, plan: Replicas) -> Iterator[Finding]:

@@ -69,6 +69,12 @@ def _vllm_refusals(role: str, layout: Layout, vocab: int, model: ModelFacts) -> 
         yield "its NIXL connector cannot hand a KV cache to a pipeline", "plan again with `disaggregate = false`"
 
 
+def device_refusals(engine: str | None, rocm: bool) -> Iterator[Refusal]:
+    """`rocm` is whether any GPU in use is AMD's."""
+    if engine == "trtllm" and rocm:
+        yield "it runs on NVIDIA's GPUs alone", "plan again with `software = std.vllm` or `std.sglang`"
+
+
 def transfer_refusals(engine: str | None, prefill: Layout, decode: Layout) -> Iterator[Refusal]:
     ours, theirs = prefill.tensor, decode.tensor
     if bool(prefill.draft_tokens) != bool(decode.draft_tokens):

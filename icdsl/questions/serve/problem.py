@@ -20,6 +20,7 @@ from icdsl.questions.serve.details import ModelFacts
 from icdsl.questions.serve.engines import (
     COMPRESSED_BACKEND,
     counts_late,
+    device_refusals,
     model_facts,
     needs_fp8_device,
     needs_hopper,
@@ -209,10 +210,17 @@ def problem_of(question: Serve) -> Problem:
     assert isinstance(software, Software)
     weights, demand = served_weights(question.model, question.precision), demand_of(question, model)
     assumptions = ["no software given: std.vllm"] * (not question.software) + [*weights.assumptions(model)]
-    pools, vllm = (
+    pools, engine_name = (
         serving_pools(question, weights.precision),
-        bool(software.serving and software.serving.engine == "vllm"),
+        software.serving.engine if software.serving else None,
     )
+    vllm, able = (
+        engine_name == "vllm",
+        [pool for pool in pools if not any(device_refusals(engine_name, pool.device.rocm))],
+    )
+    if 0 < len(able) < len(pools):
+        pools = able
+        assumptions.append("AMD's GPUs are left out: TensorRT-LLM does not run on them")
     newer = [pool for pool in pools if not pool.lacks_fp8]
     if vllm and needs_hopper(portable_backend(model, "bf16")) and 0 < len(newer) < len(pools):
         pools = newer

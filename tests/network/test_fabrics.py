@@ -36,7 +36,9 @@ def test_leaf_spine(ratio):
     [
         ("radix = 64", 31, 8, 32, 4),
         ("leaf = std.sn5600, oversubscription = 3", 64, 8, 12, 2),
-        ("leaf = std.qm9700, oversubscription = 4", 64, 16, 12, 3),
+        ("leaf = std.qm9700, oversubscription = 4", 64, 16, 8, 2),
+        ("leaf = std.qm9700, oversubscription = 4", 51, 16, 8, 2),
+        ("leaf = std.qm9700", 128, 32, 32, 16),
     ],
 )
 def test_a_prime_number_of_uplinks_does_not_buy_a_spine_for_each(sizes, nodes, leaves, uplinks, spines):
@@ -46,6 +48,22 @@ def test_a_prime_number_of_uplinks_does_not_buy_a_spine_for_each(sizes, nodes, l
     layout = net.topology.layout
     assert (layout.leaves, layout.uplinks, layout.spines) == (leaves, uplinks, spines)
     assert layout.uplink_bandwidth == NIC or "oversubscription" in sizes
+
+
+@pytest.mark.parametrize(
+    ("sizes", "nodes", "switches"),
+    [
+        ('shape = "fat_tree"', 4, 1),
+        ('shape = "fat_tree"', 16, 4 + 4 + 4),
+        ('shape = "fat_tree"', 256, 64 + 64 + 64),
+        ('shape = "leaf_spine", tiers = 3', 32, 8 + 8 + 8),
+    ],
+)
+def test_three_tiers_of_large_switches_are_sized_to_the_nodes_and_do_not_block(sizes, nodes, switches):
+    net = network(f"{sizes}, leaf = std.qm9700", nodes, nics=8, devices=8, node="scale_up { bandwidth = 1 TB/s }")
+    count, *_, bisection = measure(net)
+    assert (count, bisection) == (switches, nodes * 4)
+    assert max(switch.ports for switch in net.topology.switches) <= 64
 
 
 def test_leaf_spine_of_three_tiers():

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import chain, product
 from typing import Literal, NoReturn, TypeVar
 
 from icdsl.base.diagnostics import SpecError
@@ -15,7 +15,7 @@ from icdsl.spec import Cluster, Fabric, Node, Switch
 USUAL_RADIX = 64
 MOST_CABLES = 8_000_000
 #: How many counts of a leaf's nodes, and of its uplinks, are tried in order to save spines.
-_NEARBY = 8
+_NEARBY = 64
 
 Sized = TypeVar("Sized")
 
@@ -44,6 +44,10 @@ class Clos:
     spines: int
     #: Core switches above each spine.
     cores: int
+
+    @property
+    def switches(self) -> int:
+        return self.leaves + (_parts(self.leaves, self.leaves_per_pod) + self.cores) * self.spines
 
 
 @dataclass(frozen=True)
@@ -218,41 +222,48 @@ def _fit_clos(fabric: Fabric, hosts: _Hosts, radix: int, spine_radix: int, tiers
         per_leaf = next((each for each in range(most, 0, -1) if has_ports(each, uplinks_of(each))), 0)
         if fabric.shape == "rail_only" and not (fabric.tiers or fabric.spines) and has_ports(units, 0):
             per_leaf = units
-    if fill != "adapters":
+    # A fat-tree that states no switch is the textbook's, with one cable between two switches.
+    is_textbook = fill == "adapters" and not radix_of(fabric)
+    if not is_textbook:
         per_leaf = min(per_leaf, units)
-    if per_leaf == 0:
-        return None
-    leaves = _parts(units, per_leaf) * rails * twins
-    if leaves == twins and fill != "adapters" and not fabric.spines:
-        return Clos(fill, per_leaf, leaves, 0, 0.0, 0.0, leaves, 0, 0) if has_ports(per_leaf, 0) else None
-    uplinks = _parts(uplinks_of(per_leaf), fabric.spines or 1) * (fabric.spines or 1)
-    if not has_ports(per_leaf, uplinks):
-        return None
     spine_radix *= spine.cables_per_port(speed)
-    spare, half = 0, _fewest_above(leaves, uplinks, spine_radix) // 2
-    if tiers == 2 and fill != "adapters" and not fabric.spines and half >= max(2, leaves * uplinks / spine_radix):
-        # 31 uplinks divide evenly only over 31 spines, so a leaf takes more or fewer if that halves the spines.
-        fewest = per_leaf if fabric.nodes_per_leaf else _parts(units, _parts(units, per_leaf))
-        for more, each in product(range(_NEARBY), range(per_leaf, fewest - 1, -1)[:_NEARBY]):
-            if has_ports(each, count := uplinks_of(each) + more) and _fewest_above(leaves, count, spine_radix) <= half:
-                per_leaf, uplinks, spare = each, count, more * (ratio <= 1)
-                break
     is_rated = (leaf.bandwidth or spine.bandwidth) and not fabric.oversubscription
-    bandwidth = speed if is_rated else per_leaf * unit_bandwidth / ratio / (uplinks - spare)
-    if tiers == 2:
-        spines = fabric.spines or (uplinks if fill == "adapters" else _fewest_above(leaves, uplinks, spine_radix))
-        fits = leaves * uplinks <= spines * spine_radix
-        return Clos(fill, per_leaf, leaves, uplinks, bandwidth, speed, leaves, spines, 0) if fits else None
-    spines = fabric.spines or uplinks
-    per_pod = spine_radix // 2 // (uplinks // spines)
-    if fill != "adapters":
-        per_pod = min(per_pod, max(twins, _parts(leaves, 2)))
-    per_pod -= per_pod % twins
-    if per_pod == 0 or (pods := _parts(leaves, per_pod)) > spine_radix:
-        return None
-    upward = per_pod * uplinks // spines
-    cores = upward if fill == "adapters" else _fewest_above(pods, upward, spine_radix)
-    return Clos(fill, per_leaf, leaves, uplinks, bandwidth, speed, per_pod, spines, cores)
+
+    def above(switches: int, uplinks: int, ports: int) -> int:
+        return uplinks if is_textbook else _fewest_above(switches, uplinks, ports)
+
+    def wired(per_leaf: int, spare: int = 0) -> Clos | None:
+        leaves = _parts(units, per_leaf) * rails * twins
+        if leaves == twins and not is_textbook and not fabric.spines:
+            return Clos(fill, per_leaf, leaves, 0, 0.0, 0.0, leaves, 0, 0) if has_ports(per_leaf, 0) else None
+        uplinks = _parts(uplinks_of(per_leaf) + spare, fabric.spines or 1) * (fabric.spines or 1)
+        if not has_ports(per_leaf, uplinks):
+            return None
+        bandwidth = speed if is_rated else per_leaf * unit_bandwidth / ratio / (uplinks - spare * (ratio <= 1))
+        if tiers == 2:
+            spines = fabric.spines or above(leaves, uplinks, spine_radix)
+            fits = leaves * uplinks <= spines * spine_radix
+            return Clos(fill, per_leaf, leaves, uplinks, bandwidth, speed, leaves, spines, 0) if fits else None
+        per_pod = spine_radix // 2 // (uplinks // (fabric.spines or uplinks))
+        if not is_textbook:
+            per_pod = min(per_pod, max(twins, _parts(leaves, 2)))
+        per_pod -= per_pod % twins
+        if per_pod == 0 or (pods := _parts(leaves, per_pod)) > spine_radix:
+            return None
+        spines = fabric.spines or above(per_pod, uplinks, spine_radix // 2)
+        cores = above(pods, per_pod * uplinks // spines, spine_radix)
+        return Clos(fill, per_leaf, leaves, uplinks, bandwidth, speed, per_pod, spines, cores)
+
+    full = wired(per_leaf) if per_leaf else None
+    if not full or is_textbook or fabric.spines:
+        return full
+    # Full leaves keep most traffic off the spines, so they stay unless half the ports above them would be idle.
+    if 2 * full.leaves * full.uplinks * (3 if full.cores else 1) > (full.switches - full.leaves) * spine_radix:
+        return full
+    # 31 uplinks divide evenly only over 31 spines, so a leaf may do better with spare uplinks or fewer nodes.
+    spared = (wired(per_leaf, spare) for spare in range(_NEARBY))
+    emptier = () if fabric.nodes_per_leaf else map(wired, range(per_leaf, 0, -1)[:_NEARBY])
+    return min(filter(None, chain(spared, emptier)), key=lambda each: each.switches)
 
 
 def _fewest_above(switches: int, uplinks: int, radix: int) -> int:

@@ -110,8 +110,8 @@ def test_a_baseline_is_simulated_and_its_time_explained():
     theirs = pins(tensor=4, recompute="full")
     answer = ask(segment=f"baseline {{ parallel {{ {theirs} }} }}")
     assert answer.baseline.simulated == ask(parallel=theirs).metrics["step_time"]
-    gain = answer.baseline.simulated / answer.metrics["step_time"] - 1
-    assert f"{gain:.1%} faster" in finding(answer, "against-baseline")
+    gain = 1 - answer.metrics["step_time"] / answer.baseline.simulated
+    assert f"{gain:.1%} less time" in finding(answer, "against-baseline")
     assert "more recompute" in finding(answer, "against-baseline")
 
 

@@ -136,7 +136,10 @@ def _collectives(collectives: Mapping[str, CollectiveFigures]) -> Section:
         for name, each in collectives.items()
     ]
     table = Table(("collective", "op", "algorithm", "ranks", "size", "alone", "bus bandwidth"), rows, range(3, 7))
-    note = "Alone is its time with no other traffic and no fault. Bus bandwidth is counted as nccl-tests does."
+    note = (
+        "Alone is its least time: with no other traffic, fault, ECMP collision or slowing by congestion control. "
+        "Bus bandwidth is counted as nccl-tests does."
+    )
     return Section("Collectives", table, note=note, brief=6)
 
 

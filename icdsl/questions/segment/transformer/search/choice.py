@@ -172,18 +172,18 @@ def against_baseline(reference: Reference, simulations: Simulations, chosen: Can
         return Comparison(findings=findings)
     simulated, ours = reference.simulated(simulations), simulations.of(chosen)
     if simulated and ours:
-        gain, given = simulated.value / ours.value - 1, bool(problem.question.baseline)
+        gain, given = 1 - ours.value / simulated.value, bool(problem.question.baseline)
         low, high = conditions_of(problem, [stage.split for stage in chosen.plan.stages]).ratios["step_time"]
         error = (high - low) / 2
         within = f", which is within the prediction's error of ±{error:.0%}" * (NOTABLE <= gain < error)
         if gain >= 0:
-            message = f"{gain:.1%} faster than {reference.name}{within}"
+            message = f"{gain:.1%} less time than {reference.name}{within}"
             message += _differences(simulated, ours, "; the baseline has ") * given
         else:
-            message = f"{-gain:.1%} slower than your baseline, which the job's pins or the reserve rule out"
+            message = f"{-gain:.1%} more time than your baseline, which the job's pins or the reserve rule out"
         if given or within:
             severity: Severity = "note" if gain > -0.01 else "warning"
-            findings.append(Finding(severity, "against-baseline", f"this plan is {message}"))
+            findings.append(Finding(severity, "against-baseline", f"this plan takes {message}"))
     plan = BaselinePlan(to_dict(found.plan.split), tuple(found.plan.layers), simulated.time if simulated else {})
     baseline = Baseline(reference.name, found.value, simulated.value if simulated else None)
     return Comparison(baseline, findings, encode(TransformerDetails(baseline=plan)))

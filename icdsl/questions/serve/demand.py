@@ -52,7 +52,7 @@ def demand_of(question: Serve, model: Transformer) -> Demand:
         cached = (len(trace.blocks) - len(np.unique(trace.blocks))) * trace.block_tokens / trace.prompts.sum()
         length = f"{counted(len(trace.arrivals), 'request')} in {show(span, TIME)}"
         assumptions.append(f"the trace, of {length}, repeats at {show(rate)} requests a second")
-        assumptions += ["the trace's times are all one, so its requests arrive at random"] * (not span)
+        assumptions += ["the trace's times are all equal, so its requests arrive at random"] * (not span)
     elif rate:
         assumptions.append(f"requests have the mean lengths, and arrive at random, {show(rate)} a second")
     else:

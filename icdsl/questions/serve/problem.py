@@ -210,14 +210,9 @@ def problem_of(question: Serve) -> Problem:
     assert isinstance(software, Software)
     weights, demand = served_weights(question.model, question.precision), demand_of(question, model)
     assumptions = ["no software given: std.vllm"] * (not question.software) + [*weights.assumptions(model)]
-    pools, engine_name = (
-        serving_pools(question, weights.precision),
-        software.serving.engine if software.serving else None,
-    )
-    vllm, able = (
-        engine_name == "vllm",
-        [pool for pool in pools if not any(device_refusals(engine_name, pool.device.rocm))],
-    )
+    engine_name = software.serving.engine if software.serving else None
+    pools, vllm = serving_pools(question, weights.precision), engine_name == "vllm"
+    able = [pool for pool in pools if not any(device_refusals(engine_name, pool.device.rocm))]
     if 0 < len(able) < len(pools):
         pools = able
         assumptions.append("AMD's GPUs are left out: TensorRT-LLM does not run on them")

@@ -71,8 +71,8 @@ def fits(answer: Answer, to: str) -> bool:
 
 
 def offered(answer: Answer, to: str) -> bool:
-    """Whether it `fits` and, for serving, where targets differ in their routers and nodes, takes this very plan."""
-    if answer.question == "serve" and fits(answer, to):
+    """Whether it `fits` and, for training and serving, where targets differ in what they run, takes this plan."""
+    if answer.question in ("segment", "serve") and fits(answer, to):
         try:
             export(answer, to)
         except SpecError:

@@ -7,6 +7,7 @@ import pytest
 from segment import jobs
 
 import icdsl
+from icdsl import exports
 
 LORA, OPTIMIZER, ACTIVATIONS = "lora { rank = 8 }", 'offload = ["optimizer"]', 'offload = ["activations"]'
 
@@ -21,6 +22,16 @@ def test_bridge_fine_tunes_and_the_cluster_script_asks_for_the_base_model():
     script = icdsl.export(answer, "megatron-bridge")
     assert 'LoRA(dim=8, target_modules=["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"]' in script
     assert "finetune(planned()" in script and "Megatron checkpoint" in icdsl.export(answer, "slurm")
+
+
+def test_only_the_formats_that_take_the_plan_are_offered():
+    answer = planned("megatron_core", LORA)
+    assert exports.offered(answer, "megatron-bridge") and not exports.offered(answer, "megatron")
+
+
+def test_a_refusal_does_not_point_to_a_format_that_refuses_too():
+    with pytest.raises(icdsl.SpecError, match="export it to `torch`"):
+        icdsl.export(planned("hf_trainer", f"{LORA}, {OPTIMIZER}", "zero3", shard_group=2), "megatron")
 
 
 def test_bridge_offloads_all_of_the_optimizer():

@@ -82,10 +82,11 @@ def plan(
 def _say_what_next(result: Result, saved: Path | None) -> None:
     # No launcher takes a profiled graph or a network of layers.
     plain = [answer for answer in map(best_answer, result.answers.values()) if "form" not in answer.details]
-    fitting = [name for name in exports.FORMATS if any(exports.offered(answer, name) for answer in plain)]
-    if formats := ", ".join(fitting):
-        save, file = ("", shlex.quote(str(saved))) if saved else ("save it with `--out plan.json`, then ", "plan.json")
-        console.say(printable(f"to launch a plan, {save}run `icdsl export {file} --to FORMAT` ({formats})"))
+    # Trying each format takes a tenth of a small plan's time, so they are named only when there is a file to export.
+    takes = exports.offered if saved else exports.fits
+    if formats := ", ".join(name for name in exports.FORMATS if any(takes(answer, name) for answer in plain)):
+        export = f"run `icdsl export {shlex.quote(str(saved))} --to FORMAT` ({formats})"
+        console.say(printable(f"to launch a plan, {export if saved else 'save it with `--out plan.json`'}"))
 
 
 def _quantity(flag: str, text: str, dimension: Dimension, allowed: Callable[[float], bool], rule: str) -> float:

@@ -35,9 +35,9 @@ _RECIPES = {
 
 def write(answer: Answer) -> str:
     launch = read(answer)
+    refuse_unsupported(launch)
     if launch.tuning.rank:
         refuse("Megatron-LM", [("`pretrain_gpt.py` has no LoRA", "export it to `megatron-bridge`")])
-    refuse_unsupported(launch)
     lines = [f"# Start {launch.devices} ranks: their count is what sets data = {launch.data}."]
     lines += [f"# Note: {note}." for note in notes(launch)]
     lines += [f"export {name}={value}" if value else f"unset {name}" for name, value in environment(launch).items()]

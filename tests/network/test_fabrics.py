@@ -122,6 +122,11 @@ def test_dragonfly():
     assert measure(net) == (groups * a, hosts + 2 * inner, hosts + inner, 5, (groups / 2) ** 2)
 
 
+def test_a_dragonfly_is_not_padded_with_switches_that_have_no_nodes():
+    """33 leaves make two groups of 17, where a full group has 32."""
+    assert len(network('shape = "dragonfly", leaf = std.qm9700', 65, nics=8).topology.switches) == 34
+
+
 def test_custom():
     links = """shape = "custom"
       link a { from = "s-[0-3]", to = "left" }

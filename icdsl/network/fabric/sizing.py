@@ -345,9 +345,9 @@ def _dragonfly(fabric: Fabric, hosts: _Hosts) -> Layout:
         """Balanced where it is free to be: a quarter of the ports lead to nodes, half stay in the group."""
         nodes = fabric.nodes_per_leaf or max(1, (radix + 1) // 4 // hosts.nics)
         leaves = _parts(hosts.count, nodes)
-        per_group = fabric.leaves_per_group or min(leaves, 2 * nodes * hosts.nics)
+        groups = _parts(leaves, fabric.leaves_per_group or 2 * nodes * hosts.nics)
+        per_group = fabric.leaves_per_group or _parts(leaves, groups)
         outward = fabric.global_links or nodes * hosts.nics
-        groups = _parts(leaves, per_group)
         if nodes * hosts.nics + per_group - 1 + outward * (groups > 1) > radix or groups > per_group * outward + 1:
             return None
         return Dragonfly(nodes, per_group, groups, per_group * outward // max(1, groups - 1))

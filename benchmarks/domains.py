@@ -195,7 +195,8 @@ def alone(folder: Path, patience: int) -> float:
         plan["placements"] += [each | {"cluster": f"{domain.name}.hall"} for each in placements]
         plan["refused"] += answer.plan["refused"]
     joined = icdsl.verify(spec, {"format": 1, "answers": {"q": {"question": "allocate", "plan": plan}}}).answers["q"]
-    assert joined.verified
+    # A domain alone refuses jobs that would displace lower priorities in another.
+    assert {each.code for each in joined.findings if each.severity == "error"} <= {"priority-inverted"}
     return joined.metrics["value"]
 
 

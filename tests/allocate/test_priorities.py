@@ -6,6 +6,7 @@ import random
 import pytest
 
 import icdsl
+from icdsl.questions.allocate.search import greedy, lexicographic
 
 PAIR = "job hi { tasks w { devices = 8 }, priority = 9 }\njob lo { tasks w { devices = 8 } }"
 
@@ -100,3 +101,15 @@ def test_a_search_that_is_cut_short_leaves_no_inversion(seed, tmp_path):
         assert not result.accepted or errors(asked, result) == []
         if not more:
             (tmp_path / "old.json").write_text(json.dumps(result.to_dict()))
+
+
+@pytest.mark.parametrize("first_lost", [1, 2])
+def test_priorities_that_give_way_at_the_end_keep_a_tight_bound(monkeypatch, first_lost):
+    """Four nodes: one for the highest priority, one for the next, and ten jobs of the lowest for what is left."""
+    monkeypatch.setattr(lexicographic, "without_inversions", lambda packing: greedy.above(packing, first_lost))
+    ranks = [2, 1, *[0] * 10]
+    jobs = "\n".join(
+        f"job j{at} {{ tasks w {{ devices = 8 }}, priority = {x}, value = 1 }}" for at, x in enumerate(ranks)
+    )
+    answer = icdsl.plan(spec(4, jobs=jobs, names=", ".join(f"j{at}" for at in range(12)))).answers["q"]
+    assert (answer.objective.value, answer.objective.bound) == pytest.approx((first_lost, 4), rel=1e-4)

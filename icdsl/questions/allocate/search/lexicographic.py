@@ -90,10 +90,24 @@ class LexicographicSearch:
         if len(self.classes.priorities) > 1:
             self.best = without_inversions(self.best)
         # A goal that has since given way to an earlier one no longer bounds those after it.
-        for goal, level in enumerate(self._levels):
+        for goal, level in enumerate(self._levels[:-1]):
             if self._reached(goal) < level * (1 - ROUNDING):
-                self.bounds[goal + 1 :], self.rest = self._trivial_bounds[goal + 1 :], None
+                self._bound_again(goal + 1, budget.afresh())
                 break
+
+    def _bound_again(self, first: int, budget: Budget) -> None:
+        """The goals from this one on, and all the value, given what the plan now has of each goal but the last."""
+        from icdsl.questions.allocate.milp.relaxation import Relaxation
+
+        self.bounds[first:], self.rest = self._trivial_bounds[first:], None
+        if budget.stopped:
+            return
+        relaxation, goals = Relaxation(self._empty, self._available), range(len(self.bounds))
+        levels = np.array([*map(self._reached, goals[:-1]), 0])
+        for goal, bound in enumerate(relaxation.bounds(list(goals[first:]), levels, budget)):
+            self._tighten(goal, bound)
+        if not budget.stopped:
+            self.rest = 0, relaxation.bound(self.classes.value_goals, budget)
 
     def _fill(self, tries: Iterable[tuple[list[JobClass], Policy]]) -> None:
         for job_classes, policy in tries:

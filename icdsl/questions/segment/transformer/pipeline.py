@@ -155,7 +155,7 @@ class Pipeline:
         first, layers, needs = self.split.recompute_layers, np.arange(count + 1), self.needs
         if not first or count < len(self.problem.layers):
             return 0.0
-        held = needs.held[kinds].min() * layers + needs.spared[kinds].min() * np.maximum(0, layers - first)
+        held = self._held(layers, kinds)
         free = self.problem.memory_limit * SLACK - needs.fixed - self._levels(needs.static, count, kinds)
         largest = np.maximum(first, np.searchsorted(held, free / self.in_flight[:, None], "right") - 1)
         return np.asarray(step.again[1:-1].min() * (layers // largest * first + np.minimum(layers % largest, first)))
@@ -165,11 +165,15 @@ class Pipeline:
         ends = self._ends(cost).ravel() if of_chunks else self._ends(cost).sum(axis=0)
         return np.asarray(ends[:, None] + cost[kinds].min() * np.arange(count + 1))
 
+    def _held(self, layers: Ints, kinds: list[int]) -> Floats:
+        """The least that a micro-batch in flight holds in a chunk of so many layers."""
+        spared = self.needs.spared[kinds].min() * np.maximum(0, layers - self.split.recompute_layers)
+        return np.asarray(self.needs.held[kinds].min() * layers + spared)
+
     def memories(self, count: int, kinds: list[int]) -> Floats:
         """[stage, n]: its least memory with n layers."""
         largest_chunk = -(-np.arange(count + 1) // self.split.interleave)
-        spared = self.needs.spared[kinds].min() * np.maximum(0, largest_chunk - self.split.recompute_layers)
-        held = np.outer(self.in_flight, self.needs.held[kinds].min() * largest_chunk + spared)
+        held = np.outer(self.in_flight, self._held(largest_chunk, kinds))
         return np.asarray(self.needs.fixed + self._levels(self.needs.static, count, kinds) + held)
 
     def deal(self, stages: Ints, ends: Floats, layer: float) -> Ints:

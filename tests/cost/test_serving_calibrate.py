@@ -246,3 +246,8 @@ def test_runs_faster_than_the_memory_can_be_read_are_refused(tmp_path):
     header = "gpu,model,tp,precision,prompt,output,concurrency,token_s"
     (path := tmp_path / "runs.csv").write_text(f"{header}\nH100,std.llama3_70b,4,fp8,1000,500,32,0.003\n")
     assert refusal(path).code == "impossible-fit"
+
+
+def test_a_saved_run_is_asked_at_once_for_all_that_it_lacks(written):
+    bare = {key: value for key, value in SAVED.items() if key not in ("tp", "model_id")}
+    assert "--given tp=... --given gpu=... --given model=..." in refusal(written(json.dumps(bare), "run.json")).help

@@ -234,6 +234,9 @@ def test_replicas_that_differ_stand_behind_a_balancer_with_weights(run, engine, 
     assert len(services) == 2 and all(f" {each}:{port + 1} " in containers[0]["command"][-1] for each in services)
     with pytest.raises(icdsl.SpecError, match="its router has no weights"):
         icdsl.export(uneven, "dynamo")
+    even = replace(edited(answer, replicas=replicas, router={"weighted": False}), details={"groups": groups})
+    said = [{each.code for each in exports.advice(own, "kubernetes")} for own in (even, uneven)]
+    assert said[0] - said[1] == {"uneven-replicas"}
 
 
 def test_like_nodes_share_a_workload_and_dynamo_takes_no_more_than_its_schema_allows():
